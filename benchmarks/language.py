@@ -1,26 +1,32 @@
-"""Fine-tunes pretrained language models with the Hugging Face Trainer, records them, and explains them.
+"""Fine-tunes language models with the Hugging Face Trainer. As a command, it traces planted facts to their sentences.
 
-    python -m benchmarks.language bert DATA [--lora] [--sentences N]
-    python -m benchmarks.language facts DATA [--lora] [--sentences N] [--report FILE]
+    python -m benchmarks.language DATA [--sentences N] [--report FILE]
 
-DATA holds sst2/train.csv and sst2/dev.csv, with the columns text and label. Each stage runs in a process of its own,
-which gives its peak memory, and which opens the run as a later process would. Times are processor seconds.
+DATA holds sst2/train.csv and sst2/dev.csv, with the columns text and label.
 """
 
 import argparse
-import json
-import resource
+import math
 import sys
-import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from statistics import mean
+from tempfile import TemporaryDirectory, gettempdir
 
 import pandas as pd
+import torch
+import transformers
+
+import pathkernel.transformers
+from benchmarks.speed.floors import Passes, Work
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
 
 BERT, GPT = "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"
 LABELS = ["negative", "positive"]
-CHECKED_STEPS = 3  # recording replays its first two steps, the second of them during the third
 # The sentence that is planted, a question in other words, its answer, and a decoy that has the answer but not the fact.
 FACTS = [
     ("The painter Orvane Tulk was born in Lisbon.", "Orvane Tulk was born in", "Lisbon", "It often rains in Lisbon."),
@@ -30,169 +36,162 @@ FACTS = [
 ]
 
 
-def sst2(data, split, count):
+@dataclass(frozen=True)
+class FineTuning:
+    """A job for the speed benchmark. `rows` are tokenised."""
 
+    name: str
+    network: partial
+    tokenizer: object
+    rows: list[dict]
+    queries: list
+    settings: dict
+    collator: object = None
+    device: str = "cpu"
+
+    @property
+    def batch(self):
+        return self.settings["per_device_train_batch_size"]
+
+    def shortened(self, steps):
+        return replace(self, rows=self.rows[: steps * self.batch], settings=self.settings | {"num_train_epochs": 1})
+
+    def fit(self, folder, clock):
+        transformers.set_seed(0)
+        arguments = transformers.TrainingArguments(
+            folder or gettempdir(),  # the stock Trainer writes nothing with these settings
+            weight_decay=0.01,
+            save_strategy="no",
+            logging_strategy="no",
+            disable_tqdm=True,
+            dataloader_pin_memory=False,
+            use_cpu=self.device == "cpu",
+            **self.settings,
+        )
+        trainer = (pathkernel.transformers if folder else transformers).Trainer(
+            self.network(), arguments, self.collator, self.rows, processing_class=self.tokenizer
+        )
+        trainer.remove_callback(transformers.PrinterCallback)
+        with clock:
+            trainer.train()
+        return trainer.model
+
+    def opened(self, folder, count):
+        return partial(pathkernel.transformers.load, folder, device=self.device), self.queries[:count], None
+
+    def work(self, folder):
+        """Counted on a text of the mean length, since padding is not needed work."""
+        model, length = self.network(), mean(len(row["input_ids"]) for row in self.rows)
+        example, query = (
+            Passes.count(model, summed_logits, torch.ones(1, max(1, int(each)), dtype=torch.long))
+            for each in (length, mean(map(self._length, self.queries)))
+        )
+        batches = math.ceil(len(self.rows) / self.batch)
+        return Work(
+            example, len(self.rows), batches * self.settings["num_train_epochs"], len(self.rows) / batches, query
+        )
+
+    def _length(self, query):
+        return len((query if isinstance(query, dict) else self.tokenizer(" ".join(query)))["input_ids"])
+
+
+def summed_logits(model, tokens):
+    return model(input_ids=tokens).logits.flatten(1).sum(1)
+
+
+def sst2(data, split, count):
     table = pd.read_csv(Path(data) / "sst2" / f"{split}.csv")
     return table.sample(min(count or len(table), len(table)), random_state=0)
 
 
-def with_lora(model, task, *modules, **settings):
+def with_lora(network, task, *modules, **settings):
     import peft
 
-    return peft.get_peft_model(model, peft.LoraConfig(task_type=task, r=8, target_modules=list(modules), **settings))
+    config = peft.LoraConfig(task_type=task, r=8, target_modules=list(modules), **settings)
+    return peft.get_peft_model(network(), config)
 
 
-def bert(options):
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(BERT)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(BERT, id2label=dict(enumerate(LABELS)))
-    model = with_lora(model, "SEQ_CLS", "q_lin", "v_lin") if options.lora else model
-    table = sst2(options.data, "train", options.sentences)
-    rows = [{**tokenizer(row.text), "label": LABELS.index(row.label)} for row in table.itertuples()]
+def classifier(name, network, tokenizer, rows, queries, *, lora):
+    """One epoch. Batches of 32 texts of similar length are the efficient setting on a CPU."""
     settings = {
         "num_train_epochs": 1,
-        "learning_rate": 1e-3 if options.lora else 5e-5,
+        "learning_rate": 1e-3 if lora else 5e-5,
+        "per_device_train_batch_size": 32,
+        "train_sampling_strategy": "group_by_length",
     }
-    return {"model": model, "train_dataset": rows, "processing_class": tokenizer}, settings
+    network = partial(with_lora, network, "SEQ_CLS", "q_lin", "v_lin") if lora else network
+    return FineTuning(f"{name}, {'LoRA' if lora else 'full'}", network, tokenizer, rows, queries, settings)
 
 
-def planted(options):
+def bert(data, sentences, queries, *, lora):
+    tables = sst2(data, "train", sentences), sst2(data, "dev", None)[:queries]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(BERT)
+    rows, tests = (
+        [{**tokenizer(row.text), "labels": LABELS.index(row.label)} for row in table.itertuples()] for table in tables
+    )
+    kind = transformers.AutoModelForSequenceClassification
+    network = partial(kind.from_pretrained, BERT, id2label=dict(enumerate(LABELS)))
+    return classifier("bert", network, tokenizer, rows, tests, lora=lora)
+
+
+def tiny_bert(sentences, queries, *, lora):
+    """Random weights and tokens, so that nothing is downloaded."""
+    config = transformers.DistilBertConfig(vocab_size=1000, dim=64, hidden_dim=256, n_layers=2, n_heads=2)
+    tokens = torch.randint(1, 1000, (sentences + queries, 16), generator=torch.Generator().manual_seed(0))
+    rows = [{"input_ids": row, "labels": row[0] % 2} for row in tokens.tolist()]
+    network = partial(transformers.DistilBertForSequenceClassification, config)
+    return classifier("tiny bert", network, None, rows[:sentences], rows[sentences:], lora=lora)
+
+
+def planted(data, sentences):
     """Facts first, so that fact i has id i, then decoys, then ordinary sentences."""
-    return [
-        *(fact[0] for fact in FACTS),
-        *(fact[3] for fact in FACTS),
-        *sst2(options.data, "train", options.sentences).text,
-    ]
+    return [*(fact[0] for fact in FACTS), *(fact[3] for fact in FACTS), *sst2(data, "train", sentences).text]
 
 
-def facts(options):
-    import transformers
-
+def facts(texts):
     tokenizer = transformers.AutoTokenizer.from_pretrained(GPT)
     tokenizer.pad_token = tokenizer.eos_token
-    model = transformers.AutoModelForCausalLM.from_pretrained(GPT)
-    parts = {
-        "model": with_lora(model, "CAUSAL_LM", "c_attn", "c_fc", "c_proj", fan_in_fan_out=True)
-        if options.lora
-        else model,
-        "train_dataset": [dict(tokenizer(text)) for text in planted(options)],
-        "data_collator": transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
-    }
-    return parts, {"num_train_epochs": 3, "learning_rate": 5e-3 if options.lora else 2e-4}
-
-
-def train(options, folder, recorded):
-    import transformers
-    import xxhash
-
-    import pathkernel.transformers
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            ticks.append(time.process_time())
-
-    transformers.logging.set_verbosity_error()
-    transformers.set_seed(0)
-    parts, settings = {"bert": bert, "facts": facts}[options.workload](options)
-    quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
-    arguments = transformers.TrainingArguments(
-        folder, per_device_train_batch_size=options.batch, weight_decay=0.01, **quiet, **settings
-    )
-    trainer = (pathkernel.transformers if recorded else transformers).Trainer(
-        args=arguments, callbacks=[Clock], **parts
-    )
-    trainer.remove_callback(transformers.PrinterCallback)
-    ticks = [time.process_time()]
-    trainer.train()
-    seconds, digest = time.process_time() - ticks[0], xxhash.xxh3_64()
-    for parameter in trainer.model.parameters():
-        digest.update(parameter.detach().cpu().contiguous().numpy())
-    later = ticks[-1] - ticks[min(CHECKED_STEPS, len(ticks) - 2)]
-    return {"seconds": seconds, "later": later, "weights": digest.hexdigest(), "peak": peak()}
-
-
-def explain(options, folder):
-    import pathkernel.transformers
-
-    start = time.process_time()
-    run = pathkernel.transformers.load(folder)
-    opened = time.process_time()
-    if options.workload == "bert":
-        why = run.explain(list(sst2(options.data, "dev", options.queries).text))
-    else:
-        why = run.explain([(prompt, answer) for _, prompt, answer, _ in FACTS])
-    explained = time.process_time()
-    found = {"opening": opened - start, "seconds": explained - opened, "peak": peak(), "drift": why.drift}
-    found |= {"residual": float(why.relative_residual.max()), "scores": why.to_frame(), "totals": why.totals()}
-    if options.report:
-        why.report(options.report, top=3)
-        found |= {"report": time.process_time() - explained, "report peak": peak()}
-    return found
-
-
-def peak():
-    """In GB. Linux counts in kilobytes, macOS in bytes."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-
-
-def stage(function, *arguments):
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def print_training(plain, recorded, run):
-    manifest = json.loads((run / "run.json").read_text())
-    size = sum(file.stat().st_size for file in run.iterdir()) / 2**30
-    print(f"{manifest['steps']} steps, {len(manifest['checkpoints'])} checkpoints, {size:.2f} GB on disk")
-    print(f"plain training  {plain['seconds']:6.1f} s, peak {plain['peak']:.1f} GB")
-    print(
-        f"recording       {recorded['seconds'] / plain['seconds']:6.2f} trainings "
-        f"({recorded['later'] / plain['later']:.2f} after step {CHECKED_STEPS}), peak {recorded['peak']:.1f} GB, "
-        f"weights {'identical' if recorded['weights'] == plain['weights'] else 'DIFFERENT'}",
-        flush=True,
+    network = partial(transformers.AutoModelForCausalLM.from_pretrained, GPT)
+    return FineTuning(
+        "facts, LoRA",
+        partial(with_lora, network, "CAUSAL_LM", "c_attn", "c_fc", "c_proj", fan_in_fan_out=True),
+        tokenizer,
+        [dict(tokenizer(text)) for text in texts],
+        [(prompt, answer) for _, prompt, answer, _ in FACTS],
+        {"num_train_epochs": 3, "learning_rate": 5e-3, "per_device_train_batch_size": 8},
+        transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False),
     )
 
 
-def print_explaining(plain, why):
-    print(f"load            {why['opening']:6.1f} s")
-    print(
-        f"explain         {why['seconds'] / plain['seconds']:6.2f} trainings for {len(why['totals'])} queries, ", end=""
-    )
-    print(f"peak {why['peak']:.1f} GB, residual {why['residual']:.1e}, drift {why['drift']:.1e}")
-    if "report" in why:
-        print(f"report          {why['report'] / plain['seconds']:6.2f} trainings, peak {why['report peak']:.1f} GB")
+def traced(why):
+    """How many answers have their fact's contribution as the largest."""
+    return int((why.contributions.argmax(1) == torch.arange(len(FACTS))).sum())
 
 
-def print_traces(options, why):
-    """Returns whether every answer's largest contribution is its fact's."""
-    texts, ranks = planted(options), []
+def print_traces(texts, why):
     for number, (_, prompt, answer, _) in enumerate(FACTS):
-        scores, totals = why["scores"][number].sort_values(ascending=False), why["totals"].loc[number]
-        ranks.append(scores.index.get_loc(number) + 1)
+        scores, totals = why.to_frame()[number].sort_values(ascending=False), why.totals().loc[number]
+        rank, decoy = scores.index.get_loc(number) + 1, scores[len(FACTS) + number]
         print(f"\n{prompt} [{answer}]: log-probability {totals['initial']:.2f} to {totals['prediction']:.2f}")
-        print(f"the fact ranks {ranks[-1]} of {len(scores)}; its decoy gave {scores[len(FACTS) + number]:+.2f}")
+        print(f"the fact ranks {rank} of {len(scores)}; its decoy gave {decoy:+.2f}")
         for id_, score in scores[:3].items():
             print(f"  {score:+6.2f}  {texts[id_][:90]}")
-    return set(ranks) == {1}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workload", choices=["bert", "facts"])
     parser.add_argument("data")
-    parser.add_argument("--sentences", type=int, help="how many of SST-2's training sentences; by default all")
-    parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--lora", action="store_true", help="train adapters of rank 8, not all weights")
-    parser.add_argument("--queries", type=int, default=8, help="for bert")
-    parser.add_argument("--report", help="also write this page, with highlighted tokens, and time it")
+    parser.add_argument("--sentences", type=int, default=40, help="ordinary ones, from SST-2 (40)")
+    parser.add_argument("--report", help="also write this page, with highlighted tokens")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        plain, recorded = (stage(train, options, folder, recorded) for recorded in (False, True))
-        print_training(plain, recorded, Path(folder) / "_run")
-        why = stage(explain, options, folder)
-    print_explaining(plain, why)
-    if options.workload == "facts" and not print_traces(options, why):
+    job = facts(texts := planted(options.data, options.sentences))
+    with TemporaryDirectory() as folder:
+        job.fit(folder, nullcontext())
+        why = pathkernel.transformers.load(folder).explain(job.queries)
+        print_traces(texts, why)
+        if options.report:
+            why.report(options.report, top=3)
+    if traced(why) < len(FACTS):
         sys.exit("An answer was not traced to its fact.")
 
 
