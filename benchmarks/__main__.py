@@ -55,16 +55,18 @@ def parse(arguments=None):
     return options
 
 
+def parts_of(group, options):
+    module, function = GROUPS[group].split(".")
+    return getattr(import_module(f"benchmarks.speed.{module}"), function)(options)
+
+
 def main():
     options = parse()
     for library in ("OMP", "MKL", "OPENBLAS"):  # before they load, here and in every process started from here
         os.environ[f"{library}_NUM_THREADS"] = str(options.threads)
     from benchmarks.speed.report import report
 
-    groups = {}
-    for name in options.only:
-        module, function = GROUPS[name].split(".")
-        groups[name] = getattr(import_module(f"benchmarks.speed.{module}"), function)(options)
+    groups = {name: parts_of(name, options) for name in options.only}
     with open(options.out or os.devnull, "w", encoding="utf-8") as file:
         if failures := report(groups, options, [sys.stdout, file]):
             sys.exit(f"{failures} of the cases failed.")

@@ -6,23 +6,22 @@ Needs cleanlab. The set `page` writes the report for all 50,000 CIFAR-10 images.
 import argparse
 import tempfile
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from cleanlab.filter import find_label_issues
-from cleanlab.rank import get_label_quality_scores
 from scipy import stats
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.metrics import average_precision_score, f1_score
 from sklearn.model_selection import StratifiedKFold
-from torch import nn, optim
+from torch import optim
 
-from benchmarks.data import cifar_images
-from benchmarks.workloads import OPTIMIZERS, Workload, mlp, timed
+from benchmarks.data import cifar10n, cifar_images
+from benchmarks.networks import perceptron, strided_convolutions
+from benchmarks.workloads import OPTIMIZERS, Workload, mlp
 
 # Each Fashion-MNIST class's nearest: T-shirt and shirt, trouser and dress, sandal and sneaker, and so on.
 SIMILAR = torch.tensor([6, 3, 4, 0, 2, 7, 0, 9, 6, 7])
@@ -39,15 +38,9 @@ def flipped(seed, share, *, similar=False):
 
 
 def cifar(data, *, examples=10_000, epochs=6):
-    def network():
-        blocks = [(nn.Conv2d(a, b, 3, 2, 1), nn.ReLU()) for a, b in ((3, 16), (16, 32), (32, 64))]
-        return nn.Sequential(*sum(blocks, ()), nn.Flatten(), nn.Linear(1024, 64), nn.ReLU(), nn.Linear(64, 10))
-
-    (inputs, true), (test_inputs, test_labels) = cifar_images(data)
-    labels = torch.tensor(pd.read_csv(data / "cifar10n" / "train_labels.csv").random_label1.values)
-    train, test = (inputs[:examples] / 64 - 2, labels[:examples]), (test_inputs / 64 - 2, test_labels)
-    job = Workload("cifar", network, lambda parameters: optim.AdamW(parameters, lr=2e-3), train, test, epochs=epochs)
-    return job, true[:examples]
+    splits = cifar10n(data, "random_label1", examples), cifar_images(data, "test")
+    job = Workload("cifar10n", strided_convolutions, partial(optim.AdamW, lr=2e-3), *splits, epochs=epochs)
+    return job, cifar_images(data, "train", examples)[1]
 
 
 def hausa(data):
@@ -57,9 +50,7 @@ def hausa(data):
     def tensors(texts, labels):
         return torch.tensor(words.transform(texts).toarray()), torch.tensor([names.index(label) for label in labels])
 
-    def network():
-        return nn.Sequential(nn.Linear(len(words.vocabulary_), 128), nn.ReLU(), nn.Linear(128, len(names)))
-
+    network = partial(perceptron, len(words.vocabulary_), 128, len(names))
     splits = tensors(train.text, train.noisy_label), tensors(test.text, test.label)
     return Workload("hausa", network, OPTIMIZERS["adamw"], *splits), tensors(train.text, train.label)[1]
 
@@ -74,29 +65,28 @@ SETS = {
 
 
 def audited(job, seed, folder):
-    """The audit, and the seconds that it took after recording."""
     job.record(Path(folder) / "run", seed)
-    return timed(lambda: job.load(Path(folder) / "run").audit())
+    return job.load(Path(folder) / "run").audit()
 
 
-# Each method trains for itself, and returns its rankings, its flags, and the seconds that it took after training.
+# Each method trains for itself, and returns its rankings and its flags.
 
 
 def with_pathkernel(job, seed):
     with tempfile.TemporaryDirectory() as folder:
-        audit, seconds = audited(job, seed, folder)
-    return [audit.score.values], audit.flagged.values, seconds
+        audit = audited(job, seed, folder)
+    return [audit.score.values], audit.flagged.values
 
 
 def with_cleanlab(job, seed):
     """Five folds of the same training. It gets the better of its two rankings."""
+    from benchmarks.peers.cleanlab import findings
+
     inputs, labels = job.data[0], job.data[1].numpy()
     probabilities = np.zeros((len(labels), labels.max() + 1))
     for rest, fold in StratifiedKFold(5, shuffle=True, random_state=seed).split(labels, labels):
         probabilities[fold] = job.subset(rest).train(seed)(inputs[fold]).detach().softmax(1).numpy()
-    methods = "self_confidence", "normalized_margin"
-    rankings = [-get_label_quality_scores(labels, probabilities, method=method) for method in methods]
-    return rankings, *timed(find_label_issues, labels, probabilities, n_jobs=1)
+    return findings(labels, probabilities)
 
 
 def with_mean_margin(job, seed):
@@ -111,7 +101,7 @@ def with_mean_margin(job, seed):
         return F.cross_entropy(logits, labels, reduction="none")
 
     replace(job, data=(*job.data, torch.arange(len(total))), loss=loss).train(seed)
-    return [-total.numpy()], total.numpy() < 0, 0.0
+    return [-total.numpy()], total.numpy() < 0
 
 
 METHODS = {"pathkernel": with_pathkernel, "cleanlab": with_cleanlab, "mean margin": with_mean_margin}
@@ -122,15 +112,19 @@ def accuracy(model, test):
     return 100 * float((model(test[0]).argmax(1) == test[1]).float().mean())
 
 
+def quality(wrong, rankings, flags):
+    return {"AP": max(average_precision_score(wrong, each) for each in rankings), "F1": f1_score(wrong, flags)}
+
+
 def trial(job, true, seed):
     wrong = (job.data[1] != true).numpy()
-    yield {"method": "drop nothing", "test accuracy %": accuracy(job.train(seed), job.test)}  # this also warms up
+    yield {"method": "drop nothing", "test accuracy %": accuracy(job.train(seed), job.test)}
     for name, method in METHODS.items():
-        (rankings, flags, after), seconds = timed(method, job, seed)
-        row = {"method": name, "flagged %": 100 * flags.mean(), "seconds": seconds, "after training": after}
+        rankings, flags = method(job, seed)
+        row = {"method": name, "flagged %": 100 * flags.mean()}
         row["test accuracy %"] = accuracy(job.subset(np.flatnonzero(~flags)).train(seed), job.test)
         if wrong.any():
-            row |= {"AP": max(average_precision_score(wrong, each) for each in rankings), "F1": f1_score(wrong, flags)}
+            row |= quality(wrong, rankings, flags)
         yield row
 
 
@@ -145,9 +139,9 @@ def interval(values):
 
 def page(data):
     with tempfile.TemporaryDirectory() as folder:
-        audit, _ = audited(cifar(data, examples=50_000, epochs=1)[0], 0, folder)
-        path, seconds = timed(audit.report, Path(folder) / "audit.html")
-        print(f"\npage: {len(audit):,} images in {path.stat().st_size / 1e6:.1f} MB, written in {seconds:.1f} s")
+        audit = audited(cifar(data, examples=50_000, epochs=1)[0], 0, folder)
+        path = audit.report(Path(folder) / "audit.html")
+        print(f"\npage: {len(audit):,} images in {path.stat().st_size / 1e6:.1f} MB")
 
 
 def main():

@@ -104,6 +104,13 @@ def sst2(data, split, count):
     return table.sample(min(count or len(table), len(table)), random_state=0)
 
 
+def tokenizer_of(model):
+    try:
+        return transformers.AutoTokenizer.from_pretrained(model)
+    except OSError as error:
+        raise FileNotFoundError(f"{model} could not be fetched") from error
+
+
 def with_lora(network, task, *modules, **settings):
     import peft
 
@@ -125,7 +132,7 @@ def classifier(name, network, tokenizer, rows, queries, *, lora):
 
 def bert(data, sentences, queries, *, lora):
     tables = sst2(data, "train", sentences), sst2(data, "dev", None)[:queries]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(BERT)
+    tokenizer = tokenizer_of(BERT)
     rows, tests = (
         [{**tokenizer(row.text), "labels": LABELS.index(row.label)} for row in table.itertuples()] for table in tables
     )
@@ -149,7 +156,7 @@ def planted(data, sentences):
 
 
 def facts(texts):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT)
+    tokenizer = tokenizer_of(GPT)
     tokenizer.pad_token = tokenizer.eos_token
     network = partial(transformers.AutoModelForCausalLM.from_pretrained, GPT)
     return FineTuning(

@@ -6,7 +6,6 @@ python -m benchmarks.uncertainty_images DATA_FOLDER [--decay 1e-4] [--peer]
 """
 
 import argparse
-import time
 from pathlib import Path
 
 import pandas as pd
@@ -17,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import pathkernel as pk
 from benchmarks.data import FASHION_MNIST, idx_images
+from benchmarks.networks import perceptron
 
 ANCHORS = "Target: AUROC 0.95, NLL no worse than plain. Published: plain 0.874, Kronecker Laplace 0.932, VaLLA 0.949."
 TRAINING, EPOCHS, PEER_IMAGES = 55_000, 12, 500
@@ -25,7 +25,7 @@ LIKELIHOOD = pk.likelihoods.Categorical()
 
 def train(x, y, decay):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(784, 200), nn.Tanh(), nn.Linear(200, 200), nn.Tanh(), nn.Linear(200, 10))
+    model = perceptron(784, 200, 200, 10, activation=nn.Tanh)
     optimizer = torch.optim.Adam(model.parameters(), 2e-3, weight_decay=decay, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
     for _ in range(EPOCHS):
@@ -67,20 +67,15 @@ def peer(model, x, y, weights, structure):
     return predict
 
 
-def measure(fit, familiar, labels, unfamiliar):
-    start = time.process_time()
-    predict = fit()
-    fitted = time.process_time()
-    probs, information, variance = predict(torch.cat([familiar, unfamiliar]))
-    seconds = time.process_time() - fitted
+def quality(prediction, labels):
+    """Of a prediction for the familiar images, which have `labels`, and then the unfamiliar ones."""
+    probs, information, variance = prediction
     scores = {"entropy": torch.special.entr(probs).sum(1), "information": information, "variance": variance}
-    is_unfamiliar = torch.arange(len(probs)) >= len(familiar)
+    is_unfamiliar = torch.arange(len(probs)) >= len(labels)
     return {
         "nll": float(-probs[range(len(labels)), labels].log().mean()),
         "accuracy": float((probs[: len(labels)].argmax(1) == labels).double().mean()),
         **{f"auroc {name}": None if s is None else roc_auc_score(is_unfamiliar, s) for name, s in scores.items()},
-        "fit s": fitted - start,
-        "predict s": seconds,
     }
 
 
@@ -105,7 +100,8 @@ def main():
         methods["laplace-torch, all layers"] = lambda: peer(model, *data, "all", "kron")
         methods["laplace-torch, last layer"] = lambda: peer(model, *data, "last_layer", "kron")
     rows = slice(PEER_IMAGES if options.peer else None)
-    results = {name: measure(fit, test[rows], labels[rows], digits[rows]) for name, fit in methods.items()}
+    images = torch.cat([test[rows], digits[rows]])
+    results = {name: quality(fit()(images), labels[rows]) for name, fit in methods.items()}
     print(ANCHORS, pd.DataFrame(results, dtype=float).round(4).to_string(na_rep=""), sep="\n")
 
 

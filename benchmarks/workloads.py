@@ -1,9 +1,9 @@
 """The training jobs that the benchmarks share. Each runs the same loop plainly or under a recorder."""
 
 import copy
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,11 +12,13 @@ from torch import nn, optim
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import pathkernel as pk
+from benchmarks import networks
 from benchmarks.data import FASHION_MNIST, idx_images
+from benchmarks.speed.floors import Passes, Work
 
 OPTIMIZERS = {
-    "momentum": lambda parameters: optim.SGD(parameters, lr=0.01, momentum=0.9),
-    "adamw": lambda parameters: optim.AdamW(parameters, lr=1e-3, weight_decay=0.01),
+    "momentum": partial(optim.SGD, lr=0.01, momentum=0.9),
+    "adamw": partial(optim.AdamW, lr=1e-3, weight_decay=0.01),
 }
 
 
@@ -53,9 +55,11 @@ class Workload:
     clip: float | None = None
     schedule: Callable | None = None  # takes the optimizer and the number of steps
     dataset: Callable[..., Dataset] | None = None  # for jobs that load their data through a DataLoader
+    device: str = "cpu"
+    memory: str | None = None  # the budget for questions
 
     def queries(self, count=64):
-        return tuple(part[:count] for part in self.test)
+        return tuple(part[:count].to(self.device, copy=True) for part in self.test)
 
     def subset(self, rows):
         return replace(self, data=tuple(part[rows] for part in self.data))
@@ -65,7 +69,7 @@ class Workload:
 
     def start(self, seed):
         torch.manual_seed(seed)
-        model = self.network()
+        model = self.network().to(self.device)
         return model, self.optimizer(model.parameters())
 
     def train(self, seed=0, *, weights=None, checkpoints=None):
@@ -89,7 +93,27 @@ class Workload:
         return model.eval()
 
     def load(self, path, **options):
-        return pk.load(path, self.network(), self.loss, data=self.loader(), **options)
+        return pk.load(path, self.network().to(self.device), self.loss, data=self.loader(), **options)
+
+    def shortened(self, steps):
+        """About that many steps. It keeps the epochs and loses examples, down to four batches."""
+        batches = min(max(4, steps // self.epochs), steps, len(self.loader()))
+        rows = torch.arange(min(batches * self.batch, len(self.data[0])))
+        return replace(self.subset(rows), epochs=steps // batches)
+
+    def fit(self, folder, clock):
+        with clock:
+            return self.record(folder) if folder else self.train()
+
+    def opened(self, folder, count):
+        return partial(self.load, folder, memory=self.memory), self.queries(count), self.output
+
+    def work(self, folder=None):
+        examples, batches = len(self.data[0]), len(self.loader())
+        model = self.network()
+        passes = Passes.count(model, self.loss, tuple(part[:2] for part in self.data))
+        adaptive = not isinstance(self.optimizer(model.parameters()), optim.SGD)
+        return Work(passes, examples, self.epochs * batches, examples / batches, adaptive=adaptive)
 
     def _epochs(self, optimizer, loss, clip, follow=iter):
         """Batches are sliced from tensors where possible: the fastest plain loop is the fair one to compare with."""
@@ -98,7 +122,7 @@ class Workload:
         for epoch in range(self.epochs):
             for batch, ids in ((batch, None) for batch in follow(loader)) if self.dataset else self._slices():
                 optimizer.zero_grad()
-                loss(batch, ids).mean().backward()
+                loss(batch if self.device == "cpu" else [part.to(self.device) for part in batch], ids).mean().backward()
                 if self.clip:
                     clip(self.clip)
                 optimizer.step()
@@ -113,59 +137,17 @@ class Workload:
 
 def fashion(folder=FASHION_MNIST, examples=5000):
     """The first training images and all test images, standardised."""
-    (x, y), (x_test, y_test) = idx_images(folder, "train"), idx_images(folder, "t10k")
-    x, y = x[:examples].clone(), y[:examples].clone()
+    (x, y), (x_test, y_test) = idx_images(folder, "train", examples), idx_images(folder, "t10k")
     return ((x - x.mean()) / x.std(), y), ((x_test - x.mean()) / x.std(), y_test)
 
 
 def mlp(optimizer="momentum", *, activation=nn.ReLU, folder=FASHION_MNIST):
-    def network():
-        layers = nn.Linear(784, 128), activation(), nn.Linear(128, 64), activation(), nn.Linear(64, 10)
-        return nn.Sequential(nn.Flatten(), *layers)
-
+    network = partial(networks.image_perceptron, activation)
     return Workload(f"mlp, {optimizer}", network, OPTIMIZERS[optimizer], *fashion(folder))
 
 
 def cnn(*, folder=FASHION_MNIST):
-    def network():
-        blocks = [(nn.Conv2d(a, b, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)) for a, b in ((1, 16), (16, 32), (32, 64))]
-        return nn.Sequential(*sum(blocks, ()), nn.Flatten(), nn.Linear(576, 10))
-
-    return Workload("cnn", network, lambda parameters: optim.AdamW(parameters, lr=3e-3), *fashion(folder))
-
-
-class Block(nn.Module):
-    def __init__(self, width, heads=4):
-        super().__init__()
-        self.heads, self.norm, self.mix, self.out = (
-            heads,
-            nn.LayerNorm(width),
-            nn.Linear(width, 3 * width),
-            nn.Linear(width, width),
-        )
-        self.feed = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
-        self.dropout = nn.Dropout(0.1)
-
-    def forward(self, x):
-        q, k, v = self.mix(self.norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
-        x = x + self.dropout(self.out(attended))
-        return x + self.dropout(self.feed(x))
-
-
-class GPT(nn.Module):
-    def __init__(self, vocabulary, length, width=128):
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
-        self.blocks = nn.Sequential(Block(width), Block(width), nn.LayerNorm(width))
-        for table in (self.tokens, self.positions):
-            nn.init.normal_(table.weight, std=0.02)
-
-    def forward(self, x):
-        hidden = self.tokens(x) + self.positions(torch.arange(x.shape[1], device=x.device))
-        return F.linear(self.blocks(hidden), self.tokens.weight)
+    return Workload("cnn", networks.pooled_convolutions, partial(optim.AdamW, lr=3e-3), *fashion(folder))
 
 
 def gpt(data, *, examples=1024, length=32, epochs=4):
@@ -176,8 +158,8 @@ def gpt(data, *, examples=1024, length=32, epochs=4):
     train, test = ((part[:, :-1].clone(), part[:, 1:].clone()) for part in (passages[:examples], passages[-1000:]))
     return Workload(
         "gpt",
-        lambda: GPT(len(alphabet), length),
-        lambda parameters: optim.AdamW(parameters, lr=1e-3),
+        partial(networks.GPT, len(alphabet), length),
+        partial(optim.AdamW, lr=1e-3),
         train,
         test,
         next_token,
@@ -185,12 +167,6 @@ def gpt(data, *, examples=1024, length=32, epochs=4):
         epochs=epochs,
         clip=1.0,
     )
-
-
-def timed(function, *arguments, **options):
-    """The result and the seconds that it took."""
-    start = time.perf_counter()
-    return function(*arguments, **options), time.perf_counter() - start
 
 
 class Augmented(TensorDataset):
@@ -203,30 +179,12 @@ class Augmented(TensorDataset):
         return image.flip(2) if flip else image, label
 
 
-class Residual(nn.Module):
-    def __init__(self, channels):
-        super().__init__()
-        self.body = nn.Sequential(*normalised(channels, channels), *normalised(channels, channels)[:2])
-
-    def forward(self, x):
-        return F.relu(x + self.body(x))
-
-
-def normalised(inputs, outputs, stride=1):
-    return nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
-
-
 def resnet(train, test, *, epochs=30):
     """`train` and `test` are CIFAR-10's standardised images with their labels."""
-
-    def network():
-        stages = (*normalised(3, 16, 2), Residual(16), *normalised(16, 32, 2), Residual(32))
-        return nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
-
     return Workload(
         "resnet",
-        network,
-        lambda parameters: optim.SGD(parameters, lr=0.05, momentum=0.9, weight_decay=5e-4),
+        networks.residual_network,
+        partial(optim.SGD, lr=0.05, momentum=0.9, weight_decay=5e-4),
         train,
         test,
         epochs=epochs,

@@ -5,13 +5,14 @@ Only bergson's command line starts an experiment tracker, and this calls the tra
 
 from dataclasses import replace
 from tempfile import TemporaryDirectory
-from time import process_time
 
 import torch
 import torchopt
 from bergson.magic import BackwardState, Trainer
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.speed.measure import Clock
 
 EPS_ROOT = 1e-17  # bergson's default
 
@@ -55,23 +56,30 @@ def differentiable(optimizer):
     return torchopt.adamw(group["lr"], group["betas"], group["eps"], group["weight_decay"], eps_root=EPS_ROOT)
 
 
-def trials(workload, checkpoints, queries):
-    """The setting says how far its trainer ended from the plain run, whose retraining it is asked to predict."""
+def magic(workload, queries, clock):
+    """The scores, and the outputs at which its trainer ended. Its forward training is left out of `clock`."""
     stream, (model, optimizer) = Stream(workload), workload.start(0)
     trainer, state = Trainer.initialize(WeightedLoss(model, workload.loss), differentiable(optimizer))
     options = {"inplace": True, "max_grad_norm": workload.clip}
     with TemporaryDirectory() as folder, sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
         state = trainer.train(state, stream, save_dir=folder, **options)
-        start, scores = process_time(), []
-        with state.activate(trainer.model) as parameters:
-            outputs = workload.output(model.eval(), queries)
-            gradients = [torch.autograd.grad(each, list(parameters.values()), retain_graph=True) for each in outputs]
-        model.train()
-        for gradient in gradients:
-            moments = [torch.zeros_like(each) for each in state.differentiable_tensors()[len(parameters) :]]
-            end = BackwardState(dict(zip(parameters, gradient, strict=True)), moments, torch.zeros_like(stream.weights))
-            scores.append(trainer.backward(folder, stream, end, state, cleanup=False, **options).weight_grads)
-        seconds = process_time() - start
+        with clock:
+            with state.activate(trainer.model) as parameters:
+                outputs, weights = workload.output(model.eval(), queries), list(parameters.values())
+                gradients = [torch.autograd.grad(each, weights, retain_graph=True) for each in outputs]
+            model.train()
+            scores = []
+            for gradient in gradients:
+                moments = [torch.zeros_like(each) for each in state.differentiable_tensors()[len(parameters) :]]
+                named = dict(zip(parameters, gradient, strict=True))
+                end = BackwardState(named, moments, torch.zeros_like(stream.weights))
+                scores.append(trainer.backward(folder, stream, end, state, cleanup=False, **options).weight_grads)
+    return torch.stack(scores), outputs.detach()
+
+
+def trials(workload, checkpoints, queries):
+    """The setting says how far its trainer ended from the plain run, whose retraining it is asked to predict."""
+    scores, outputs = magic(workload, queries, clock := Clock())
     with torch.no_grad():
         plain = workload.output(checkpoints[-1], queries)
-        yield f"outputs drift {(outputs - plain).norm() / plain.norm():.0e}", torch.stack(scores), seconds
+    yield f"outputs drift {(outputs - plain).norm() / plain.norm():.0e}", scores, clock.seconds

@@ -45,5 +45,5 @@ def planted_facts(options):
 
     job = replace(language.facts(language.planted(options.data, FACT_SENTENCES)), device=options.device)
     ask = Ask("explain", len(job.queries))
-    found = measured(job, [], options.patience, others=lambda run: {ask: Case(partial(tracing, job, run))}, warm=False)
+    found = measured(job, [], options.patience, others={ask: lambda run: Case(partial(tracing, job, run))}, warm=False)
     return found.rows()

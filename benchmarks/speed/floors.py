@@ -69,27 +69,34 @@ class Work:
     steps: int
     batch: float  # the mean size
     query: Passes | None = None  # where queries are not the size of examples
+    adaptive: bool = True  # whether the optimizer scales each weight by itself, as Adam does
 
     @property
     def step(self):
         return self.batch * (self.example.forward + self.example.backward)
 
     def retrain(self, machine, queries=0):
-        return self._sweep(machine, 0, 1)
+        return self._sweep(machine, 0, self.example.parameters)
 
     def explain(self, machine, queries):
         query = self.query or self.example
-        products = 2 * queries * self.batch * self.example.parameters
+        # Unless the optimizer is adaptive, a first dense layer's adjoint stays a vector times the query's input.
+        inputs, outputs, positions = self.example.layers[0] if self.example.layers else (0, 0, 0)
+        spared = (inputs - 1) * outputs if positions == 1 and not self.adaptive else 0
+        held = self.example.parameters - spared
+        products = 2 * queries * self.batch * held
         if self.example.coupled:  # a directional derivative for each query, or a backward pass for each example
             backward = self.batch * self.example.backward
             products = min(queries * backward, self.batch * backward + products)
-        return self._sweep(machine, queries * (2 * query.forward + query.backward) + products, queries)
+        return self._sweep(
+            machine, queries * (2 * query.forward + query.backward - 2 * spared) + products, queries * held
+        )
 
     def effects(self, machine, queries):
         """A Gauss-Newton product for each query: by two passes, or from the batch's Jacobian, formed once."""
         example, free = self.example, max(1, self.example.logits - 1)
         orders = 2 * queries * example.backward, free * (example.backward + 4 * queries * example.parameters)
-        return self._sweep(machine, self.batch * min(orders), queries)
+        return self._sweep(machine, self.batch * min(orders), queries * example.parameters)
 
     def similar(self, machine, queries):
         flops = self.examples * (self.example.backward + queries * self.example.pair())
@@ -98,7 +105,7 @@ class Work:
     def audit(self, machine, queries=0):
         return machine.arithmetic(self.examples * self.example.forward)
 
-    def _sweep(self, machine, flops, rows):
-        """At each step, the replay and `flops`, or one pass over `rows` copies of the weights if that takes longer."""
-        traffic = machine.traffic(4 * rows * self.example.parameters)
+    def _sweep(self, machine, flops, values):
+        """At each step, the replay and `flops`, or one pass over that many `values` if that takes longer."""
+        traffic = machine.traffic(4 * values)
         return self.steps * max(machine.arithmetic(self.step + flops), traffic)

@@ -1,15 +1,16 @@
 """Times cases, each in a process of its own."""
 
+import io
 import multiprocessing
 import pickle
 import resource
 import subprocess
 import sys
 import time
-import warnings
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -62,7 +63,7 @@ class Clock:
         done = subprocess.run(launcher, capture_output=True, text=True)
         if done.returncode:
             last = done.stderr.strip().rpartition("\n")[2]
-            raise (ImportError if last.startswith("ModuleNotFoundError") else RuntimeError)(last)
+            raise (ModuleNotFoundError if "NotFoundError" in last else RuntimeError)(last)
         seconds, peak = map(float, done.stdout.split())
         self.seconds, self.peak = seconds, peak * MEMORY_UNIT
 
@@ -97,9 +98,11 @@ def measure(cases, patience):
 
 
 def problem(error):
-    """A missing library or data set is no failure."""
-    state = "not run" if isinstance(error, ImportError | FileNotFoundError) else "failed"
-    return f"{state}: " + (str(error) or type(error).__name__).splitlines()[0][:120]
+    """What a row says of an error. A missing library or data set is no failure."""
+    missing = isinstance(error, ModuleNotFoundError | FileNotFoundError)
+    if not missing:
+        traceback.print_exception(error)
+    return ("not run: " if missing else "failed: ") + (str(error) or type(error).__name__).splitlines()[0][:120]
 
 
 def _attempt(worker, case):
@@ -112,7 +115,7 @@ def _attempt(worker, case):
 
 def _run(pickled):
     case, clock = pickle.loads(pickled), Clock()
-    with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # progress bars would break up the tables
         if case.warm_up:
             case.warm_up(Clock())
         value = case.timed(clock)

@@ -1,7 +1,6 @@
 """Runs groups and prints their tables."""
 
 import time
-import traceback
 
 from benchmarks.speed.machine import description
 from benchmarks.speed.measure import Timing, problem
@@ -15,7 +14,7 @@ def report(groups, options, files):
         for file in files:
             print(text, file=file, flush=True)
 
-    show("### Machine\n\n" + header(["", "Quick sizes" if options.quick else "Full sizes"]))
+    show("### machine\n\n" + header(["", "Quick sizes" if options.quick else "Full sizes"]))
     for cells in description(options.device):
         show(line(cells))
     failures = 0
@@ -34,7 +33,4 @@ def rows_of(name, part, options):
     try:
         yield from part(options)
     except Exception as error:
-        row = Row(name, "", Timing(problem=problem(error)))
-        if row.failed:
-            traceback.print_exc()
-        yield row
+        yield Row(name, "", Timing(problem=problem(error)))

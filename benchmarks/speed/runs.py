@@ -98,7 +98,7 @@ class Measured:
 
 
 def measured(job, asks, patience, *, others=None, warm=True):
-    """Trains `job` plainly and with a recording, and asks each of `asks`. `others(folder)` gives further cases."""
+    """Trains `job` plainly and with a recording, and asks each of `asks`. `others` make cases from the folder."""
     with TemporaryDirectory() as scratch:
         run, short_run, short = Path(scratch, "run"), Path(scratch, "short"), job.shortened(2)
 
@@ -111,5 +111,5 @@ def measured(job, asks, patience, *, others=None, warm=True):
         # Their ratio is near 1, so these two need their repeats most.
         timings = measure(cases, 4 * patience)
         cases = {ask: case(asking, (run, short_run), (ask, replace(ask, queries=min(2, ask.queries)))) for ask in asks}
-        timings |= measure(cases | (others(run) if others else {}), patience)
+        timings |= measure(cases | {name: make(run) for name, make in (others or {}).items()}, patience)
         return Measured(job, job.work(run), timings, bytes_in(run))

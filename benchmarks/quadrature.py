@@ -1,0 +1,36 @@
+"""How far `explain` is from 16 Gauss points on every step: python -m benchmarks.quadrature DATA"""
+
+import argparse
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.workloads import cnn, gpt, mlp
+from pathkernel.attribution.contributions import explain
+from pathkernel.attribution.line import Quadrature
+from pathkernel.budget import DEFAULT_MEMORY
+
+
+def errors(job, count):
+    """The largest relative residual of 64 queries, and the relative L2 error of the first `count`."""
+    with TemporaryDirectory() as folder:
+        job.record(folder)
+        run = job.load(folder)
+        why = run.explain(job.queries(), job.output)
+        with run._asking(job.queries(count), job.output) as queries:
+            reference = explain(queries, DEFAULT_MEMORY, quadrature=Quadrature(0, (16,))).contributions
+    return float(why.relative_residual.max()), float((why.contributions[:count] - reference).norm() / reference.norm())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="holds tiny-shakespeare/input.txt")
+    parser.add_argument("--reference", type=int, default=2, help="queries to compare with the reference (2)")
+    options = parser.parse_args()
+    print("| Workload | Residual | Error |\n|---|---|---|")
+    for job in (mlp("momentum"), mlp("adamw"), cnn(), gpt(options.data)):
+        residual, error = errors(job, options.reference)
+        print(f"| {job.name} | {residual:.0e} | {error:.2%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
