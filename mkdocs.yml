@@ -38,11 +38,4 @@ nav:
       - limits.md
       - architecture.md
       - comparison.md
-  - Benchmarks:
-      - benchmarks/speed.md
-      - benchmarks/effects.md
-      - benchmarks/audit.md
-      - benchmarks/kernels.md
-      - benchmarks/uncertainty.md
-      - benchmarks/commands.md
-      - benchmarks/language.md
+  - benchmarks.md
