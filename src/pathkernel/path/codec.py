@@ -47,24 +47,26 @@ def raw(value: Tensor | np.ndarray) -> memoryview:
 
 
 def encode(value: Any, keep: Keep) -> Any:
-    if type(value) in _NUMBERS:
+    """The commonest kinds come first, as this runs many times in each step."""
+    kind = type(value)
+    if kind in _NUMBERS or (kind is str and len(value) <= _LONG_TEXT):
         return value
-    if type(value) is str and len(value) > _LONG_TEXT:
-        data = value.encode(errors="surrogatepass")
-        return ["text", len(data), keep(memoryview(data), 1)]
-    if type(value) is str:
-        return value
+    if kind is dict:
+        return ["dict", _pairs(value, keep)]
     if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
         order = None if value.is_contiguous() else value.dim_order()  # kernels, and so rounding, follow the layout
-        where = keep(raw(value), len(value) if value.ndim else 1)
-        return ["tensor", _NAMES[value.dtype], value.shape, where, order, value.is_cpu, value.requires_grad]
+        shape = tuple(value.shape)
+        where = keep(raw(value), shape[0] if shape else 1)
+        return ["tensor", _NAMES[value.dtype], shape, where, order, value.is_cpu, value.requires_grad]
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return ["namedtuple", value._fields, [encode(item, keep) for item in value]]
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return ["list" if isinstance(value, list) else "tuple", [encode(item, keep) for item in value]]
     if isinstance(value, Mapping):
-        pairs = [[encode(key, keep), encode(item, keep)] for key, item in value.items()]
-        return ["dict" if type(value) is dict else "fields", pairs]
+        return ["fields", _pairs(value, keep)]
+    if kind is str:
+        data = value.encode(errors="surrogatepass")
+        return ["text", len(data), keep(memoryview(data), 1)]
     if isinstance(value, bytes):
         return ["bytes", len(value), keep(memoryview(value), 1)]
     if isinstance(value, np.generic):
@@ -76,11 +78,15 @@ def encode(value: Any, keep: Keep) -> Any:
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value)]
         return ["dataclass", names, [encode(getattr(value, name), keep) for name in names]]
-    kind = "sparse or nested tensor" if isinstance(value, Tensor) else type(value).__name__
+    name = "sparse or nested tensor" if isinstance(value, Tensor) else kind.__name__
     raise RecordingError(
-        f"A {kind} cannot be stored without pickle. Make batches of dense tensors, arrays, numbers and strings, in "
+        f"A {name} cannot be stored without pickle. Make batches of dense tensors, arrays, numbers and strings, in "
         "tuples, lists, mappings or dataclasses, and build other objects inside the loss."
     )
+
+
+def _pairs(mapping: Mapping, keep: Keep) -> list[list[Any]]:
+    return [[encode(key, keep), encode(item, keep)] for key, item in mapping.items()]
 
 
 def decode(encoded: Any, fetch: Fetch, place: Callable[[bool], torch.device] | None = None) -> Any:

@@ -1,12 +1,12 @@
 """The pool of example bytes, in which each distinct row is stored once."""
 
 import copy
+from array import array
 from bisect import bisect_right
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from xxhash import xxh3_128_digest
@@ -27,19 +27,17 @@ class PoolWriter:
             tensors = folder.read(entry)
             self._offsets |= zip(map(bytes, tensors["digests"].numpy()), tensors["offsets"].tolist(), strict=True)
 
-    def add(self, data: memoryview, rows: int) -> np.ndarray:
+    def add(self, data: memoryview, rows: int) -> array:
         """Each row's offset in the pool."""
-        width, known, offsets = len(data) // rows, self._offsets, []
-        for start in range(0, len(data), width):
-            row = data[start : start + width]
-            digest = xxh3_128_digest(row)
-            offset = known.get(digest)
-            if offset is None:
-                offset = known[digest] = self._start + len(self.pending)
-                self.pending += row
-                self._new.append(digest)
-            offsets.append(offset)
-        return np.array(offsets, np.int64)
+        width, known = len(data) // rows, self._offsets
+        parts = [data[start : start + width] for start in range(0, len(data), width)]
+        digests = list(map(xxh3_128_digest, parts))
+        if not all(map(known.__contains__, digests)):
+            new = {digest: part for digest, part in zip(digests, parts, strict=True) if digest not in known}
+            known.update(zip(new, count(self._start + len(self.pending), width)))
+            self.pending += b"".join(new.values())
+            self._new += new
+        return array("q", map(known.__getitem__, digests))
 
     def drain(self) -> dict[str, Tensor]:
         """The tensors of the next file."""

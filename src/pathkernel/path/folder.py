@@ -1,5 +1,6 @@
 """A run's files: a manifest that is replaced in one move, and the checksummed files that it lists."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -107,7 +108,8 @@ class Folder:
         return State(**decode(from_json(tensors["state"]), lambda key, _: tensors[key].numpy().data))
 
     def _digest(self, name: str) -> str:
-        return xxhash.xxh3_64_hexdigest(np.memmap(self._inside(name), mode="r").data)
+        with self._inside(name).open("rb", buffering=0) as file:
+            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
     def _inside(self, name: str) -> Path:
         path = self.path / name

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +14,8 @@ from pathkernel.path.sources import Origin
 from pathkernel.path.state import Parts, clone
 from pathkernel.path.validation import group_indices
 from pathkernel.path.watch import GradientWatch, ValueWatch
+
+_CONSTANTS = {type(None), bool, int, float}
 
 
 class NotFiniteError(RecordingError):
@@ -38,12 +40,11 @@ class Journal:
         self.updated: set[int] = set()  # the optimizers that have taken part in this step
         self._parts, self._optimizers = parts, optimizers
         self._groups = [group_indices(parts, optimizer) for optimizer in optimizers]
-        self._owned = [[index for group in groups for index in group] for groups in self._groups]
         self._entries: list[Any] = []
         self._last_slot: Slot | None = None
         self._gradients = GradientWatch(parts)
-        self._weights = [ValueWatch(self._owned_tensors(number)) for number in range(len(optimizers))]
-        self._watch_bystanders()
+        self._sort_parameters()
+        self._weights = [ValueWatch(tensors) for tensors in self._owned_tensors]
         self._buffers: ValueWatch | None = None
         self.accept_buffers()
 
@@ -61,8 +62,10 @@ class Journal:
             self._buffers = None
 
     def buffers_changed(self) -> bool:
+        if self._buffers is None or not self._parts.has_buffers:
+            return self._buffers is None
         buffers = list(self._parts.buffers().values())
-        return self._buffers is None or not (self._buffers.untouched(buffers) and self._buffers.same_norms(buffers))
+        return not (self._buffers.untouched(buffers) and self._buffers.same_norms(buffers))
 
     def unrecorded_buffers(self) -> list[Event]:
         """An event with the buffers' values, if a replay of the events so far might not arrive at them."""
@@ -113,33 +116,34 @@ class Journal:
     def before_update(self, number: int, unscale: float | None) -> Update:
         """``unscale`` is the factor that a fused optimizer is about to apply itself."""
         optimizer = self._optimizers[number]
-        self._groups[number] = groups = group_indices(self._parts, optimizer)
-        if (owned := [index for group in groups for index in group]) != self._owned[number]:
-            self._owned[number] = owned
-            self._watch_bystanders()
+        if (groups := group_indices(self._parts, optimizer)) != self._groups[number]:
+            self._groups[number] = groups
+            self._sort_parameters()
         self._entries += [*self._gradients.changes(self._owned), *self.unrecorded_buffers()]
         sizes = {index: self._gradients.norms[index] for index in self._owned[number] if index in self._gradients.norms}
-        if broken := [index for index, size in sizes.items() if not math.isfinite(size)]:
+        if not math.isfinite(size := math.hypot(*sizes.values())):
+            broken = next(index for index in sizes if not math.isfinite(sizes[index]))
             raise NotFiniteError(
-                f"The gradient of {self._parts.names[broken[0]]} is NaN or infinite at step {self.step}. The step was "
+                f"The gradient of {self._parts.names[broken]} is NaN or infinite at step {self.step}. The step was "
                 "not taken, and the run is kept up to there. Look for NaN in the data, or lower the learning rate."
             )
         if unscale is not None:
             self._entries.append(Scale(tuple(sizes), unscale))
         self.trained.update(sizes)
         settings = [
-            {key: _copied(value) for key, value in group.items() if key in optimizer.defaults}
+            {
+                key: value if type(value) in _CONSTANTS else _copied(value)
+                for key, value in group.items()
+                if key in optimizer.defaults
+            }
             for group in optimizer.param_groups
         ]
-        return Update(number, groups, settings, math.hypot(*sizes.values()) * (unscale or 1), math.nan)
+        return Update(number, groups, settings, size * (unscale or 1), math.nan)
 
     def after_update(self, event: Update) -> None:
-        self._weights = [
-            ValueWatch(self._owned_tensors(number))
-            if number == event.optimizer or not watch.untouched(self._owned_tensors(number))
-            else watch
-            for number, watch in enumerate(self._weights)
-        ]
+        for number, tensors in enumerate(self._owned_tensors):
+            if number == event.optimizer or not self._weights[number].untouched(tensors):
+                self._weights[number] = ValueWatch(tensors)
         size = math.hypot(*self._weights[event.optimizer].norms)
         if not math.isfinite(size):
             raise NotFiniteError(
@@ -148,12 +152,12 @@ class Journal:
             )
         if any(group.get("fused") or group.get("nesterov") for group in event.settings):
             self._gradients.accept()  # these may write to the gradients
-        self._entries.append(replace(event, weight_norm=size))
+        self._entries.append(Update(event.optimizer, event.groups, event.settings, event.gradient_norm, size))
         self.updated.add(event.optimizer)
 
     def weights_intact(self, *, thorough: bool = False) -> bool:
         """Weights that were swapped out and back, as for a moving average, count as intact."""
-        pairs = ((watch, self._owned_tensors(number)) for number, watch in enumerate(self._weights))
+        pairs = zip(self._weights, self._owned_tensors, strict=True)
         return all((not thorough and watch.untouched(tensors)) or watch.same_norms(tensors) for watch, tensors in pairs)
 
     def check_bystanders(self, *, thorough: bool = False) -> None:
@@ -165,7 +169,10 @@ class Journal:
                 "moving average or a target network outside the model, or in buffers."
             )
 
-    def _watch_bystanders(self) -> None:
+    def _sort_parameters(self) -> None:
+        """Into each optimizer's, and the bystanders."""
+        self._owned = [[index for group in groups for index in group] for groups in self._groups]
+        self._owned_tensors = [[self._parts.tensors[index] for index in owned] for owned in self._owned]
         owned = {index for indices in self._owned for index in indices}
         tensors = [tensor for index, tensor in enumerate(self._parts.tensors) if index not in owned]
         self._bystanders = tensors, ValueWatch(tensors)
@@ -193,9 +200,6 @@ class Journal:
         self._entries, self.updated = [], set()
         self.step += 1
         return [event for event in [*events, *trailing] if id(event) not in needless], origins
-
-    def _owned_tensors(self, number: int) -> list[Tensor]:
-        return [self._parts.tensors[index] for index in self._owned[number]]
 
 
 def _copied(value: Any) -> Any:

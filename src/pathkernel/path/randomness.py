@@ -12,19 +12,30 @@ import torch
 
 CPU = torch.device("cpu")
 _TWISTER_BYTES = 625 * 4  # the words and the position
+_PYTHON: Any = random._inst
+_PYTHON_BYTES = id(_PYTHON) + object.__basicsize__, _TWISTER_BYTES
 _numpy: dict[str, Any] = {}
+_python: dict[str, Any] = {}
 
 
 def capture(device: torch.device = CPU) -> dict[str, Any]:
-    states = {"cpu": torch.get_rng_state().numpy().tobytes(), "python": random.getstate()}
-    states["numpy"] = _numpy_state()
+    states = {"cpu": torch.get_rng_state().numpy().tobytes(), "python": _python_state(), "numpy": _numpy_state()}
     if device.type != "cpu":
         states[device.type] = torch.get_device_module(device).get_rng_state(device).numpy().tobytes()
     return states
 
 
+def _python_state() -> tuple[Any, ...]:
+    """Asking takes longer than all else here, so the answer is kept while the generator's bytes stand still."""
+    raw = string_at(*_PYTHON_BYTES), _PYTHON.gauss_next
+    if raw != _python.get("raw"):
+        version, words, spare = random.getstate()
+        _python.update(raw=raw, state=(version, array("I", words).tobytes(), spare))
+    return _python["state"]
+
+
 def _numpy_state() -> tuple[Any, ...]:
-    """Asking NumPy takes longer than all else here, so its answer is kept for as long as its generator stands still."""
+    """Kept in the same way."""
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     raw = string_at(generator.ctypes.state_address, _TWISTER_BYTES) if type(generator) is np.random.MT19937 else None
     if raw is None or raw != _numpy.get("raw") or _numpy["state"][2]:  # a spare normal is used up without a draw
@@ -46,11 +57,7 @@ def seed(device: torch.device = CPU) -> dict[str, Any]:
 def drawn_from(before: dict[str, Any], device: torch.device = CPU) -> dict[str, Any]:
     """The earlier states of the generators that have been used since ``before`` was captured."""
     now = capture(device)
-    drawn = {name: state for name, state in before.items() if state != now[name]}
-    if "python" in drawn:
-        version, words, spare = drawn["python"]
-        drawn["python"] = (version, array("I", words).tobytes(), spare)
-    return drawn
+    return {name: state for name, state in before.items() if state != now[name]}
 
 
 def restore(states: dict[str, Any], device: torch.device = CPU) -> None:

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -77,6 +77,7 @@ class Recorder:
         self._reached: list[tuple[Slot, Sequence[Event], Tensor]] = []
         self._update: Update | None = None
         self._checked_shape = False
+        self._guard = _Guard(self._survives)
         self._hooks = []
         for number, optimizer in enumerate(session.optimizers):
             self._hooks += [
@@ -127,7 +128,7 @@ class Recorder:
         """Torch's ``clip_grad_norm_``, by default on all of the model's parameters. Returns the norm."""
         chosen = self._parts.tensors if parameters is None else list(parameters)
         if self._session is not None:
-            with self._guard():
+            with self._guard:
                 indices = tuple(self._parts.index[id(parameter)] for parameter in chosen)
                 self._session.journal.before_clip(Clip(indices, float(max_norm), float(norm_type)))
         norm = nn.utils.clip_grad_norm_(chosen, max_norm, norm_type)
@@ -138,7 +139,7 @@ class Recorder:
     def flush(self) -> None:
         """Puts all whole steps on disk now. ``optimizer.state_dict()`` calls it, so a checkpoint can be resumed."""
         if self._session is not None:
-            with self._guard():
+            with self._guard:
                 self._session.flush()
 
     def close(self, *, complete: bool = True) -> None:
@@ -146,7 +147,7 @@ class Recorder:
         replaced = self._session is not None and complete and not self._journal.weights_intact(thorough=True)
         try:
             if self._session is not None and complete:
-                with self._guard():
+                with self._guard:
                     self._session.finish(complete=True)
                     self._stop(flush=False)
             elif self._session is not None:
@@ -167,7 +168,7 @@ class Recorder:
     def _forward(self, call: Callable[[], Any], batch: Batch, origin: Origin | None) -> Any:
         self._reached = []  # left over if a backward pass raised
         if self._session is not None and torch.is_grad_enabled():
-            with self._guard():
+            with self._guard:
                 self._session.end_step()
         if self._session is None or not torch.is_grad_enabled():
             return call()
@@ -179,7 +180,7 @@ class Recorder:
         result = call()
         random = randomness.drawn_from(random, device)
         losses = losses_of(result)
-        with self._guard():
+        with self._guard:
             if penalty and not (isinstance(losses, Tensor) and losses.numel() == 1):
                 raise RecordingError("The regulariser must return one number, as a tensor.")
             if not penalty:
@@ -202,7 +203,7 @@ class Recorder:
     def _on_gradient(self, slot: Slot, events: list[Any], origin: Origin | None, weights: Tensor | None) -> None:
         if self._session is None or weights is None:
             return
-        with self._guard():
+        with self._guard:
             if events[-1].ids is not None:
                 slot.origin = self._sources.train_on(origin)
             if not self._reached:
@@ -213,7 +214,7 @@ class Recorder:
     def _end_backward(self) -> None:
         reached, self._reached = self._reached, []
         if self._session is not None:
-            with self._guard():
+            with self._guard:
                 self._session.journal.after_backward(reached)
 
     def _before_step(self, number: int, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -233,33 +234,29 @@ class Recorder:
         if self._session is None or getattr(optimizer, "found_inf", False):  # how GradScaler tells a fused optimizer
             return
         scale = getattr(optimizer, "grad_scale", None)
-        with self._guard():
+        with self._guard:
             self._update = self._session.before_update(number, None if scale is None else 1 / float(scale))
 
     def _after_step(self, *_: object) -> None:
         if self._session is not None and self._update is not None:
-            with self._guard():
+            with self._guard:
                 self._session.after_update(self._update)
         elif self._session is not None:
             self._session.journal.accept_gradients()
 
-    @contextmanager
-    def _guard(self) -> Iterator[None]:
+    def _survives(self, error: Exception) -> bool:
         """A loop that cannot be followed fails at once. A later failure must not cost the training."""
         assert self._session is not None
-        session = self._session
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, NotFiniteError):
-                self._stop(flush=True)
-                raise
-            if session.rehearsing and not isinstance(error, OSError):
-                self._stop(flush=False, undo=True)
-                raise
-            self._stop(flush=isinstance(error, PathKernelError))
-            message = f"Recording stopped at step {session.journal.step}, and training goes on. {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        if isinstance(error, NotFiniteError):
+            self._stop(flush=True)
+            return False
+        if self._session.rehearsing and not isinstance(error, OSError):
+            self._stop(flush=False, undo=True)
+            return False
+        self._stop(flush=isinstance(error, PathKernelError))
+        message = f"Recording stopped at step {self._journal.step}, and training goes on. {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        return True
 
     def _stop(self, *, flush: bool, undo: bool = False) -> None:
         session, self._session = self._session, None
@@ -275,6 +272,19 @@ class Recorder:
 
 
 _PENALTY = object()
+
+
+@dataclass(frozen=True)
+class _Guard:
+    """Surrounds the recorder's own work. A class, as ``contextmanager`` costs too much for seven uses a step."""
+
+    survives: Callable[[Exception], bool]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        return isinstance(error, Exception) and self.survives(error)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Replays the first steps while they are recorded, so that a loop that cannot be followed fails in seconds."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -38,8 +39,8 @@ class Rehearsal(Observer):
     def position(self) -> int:
         return self._replica.position
 
-    def follow(self, recording: Recording, *, weights_intact: bool) -> bool:
-        """Replays the next step. Returns whether there are more to check."""
+    def follow(self, recording: Recording, *, weights_intact: bool, buffers_intact: bool) -> bool:
+        """Replays the next step, and compares what the loop has left intact since. Returns whether there are more."""
         replica = self._replica
         if self._shared.intersection(recording.trained):  # the twin would write to the user's weights
             return False
@@ -55,7 +56,8 @@ class Rehearsal(Observer):
                     "methods of its class, and gradient checkpointing needs use_reentrant=False."
                 ) from error
             if weights_intact:
-                replica.check_state(self._parts.state(recording.trained, ()), lambda: before)
+                live = self._parts.state(recording.trained, ())
+                replica.check_state(live if buffers_intact else replace(live, buffers={}), lambda: before)
         after = replica.trained
         rounding = 10 * replica.drift.eps * distance(after)
         if not distance(after, self._predicted) <= 0.01 * distance(after, before.parameters) + rounding:

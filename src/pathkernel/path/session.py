@@ -122,7 +122,8 @@ class Session:
         if self._rehearsal is not None and self._rehearsal.position < self.journal.step - (not alone):
             intact = alone and intact and self.journal.weights_intact()
             self.journal.check_bystanders(thorough=True)
-            if not self._rehearsal.follow(self._recording(), weights_intact=intact):
+            at_rest = not self.journal.buffers_changed()
+            if not self._rehearsal.follow(self._recording(), weights_intact=intact, buffers_intact=at_rest):
                 self._rehearsal = None
 
     def flush(self) -> None:

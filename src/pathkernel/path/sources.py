@@ -20,6 +20,7 @@ from pathkernel.path.events import Id
 from pathkernel.path.loaders import Tag, same_examples, tagging_twin, untagged
 from pathkernel.path.team import Team
 
+_ID_KINDS: tuple[set[type], ...] = {int}, {str}, set()
 _LOOKAHEAD = 8  # batches that a loop may fetch before it uses one
 
 
@@ -37,10 +38,13 @@ class Origin:
 def as_ids(ids: Any) -> list[Id]:
     values = ids.tolist() if hasattr(ids, "tolist") else ids
     if isinstance(values, Iterable) and not isinstance(values, str):
-        values = [value.item() if hasattr(value, "item") else value for value in values]
-        if set(map(type, values)) in ({int}, {str}, set()):
+        values = list(values)
+        if (kinds := set(map(type, values))) not in _ID_KINDS:
+            values = [value.item() if hasattr(value, "item") else value for value in values]
+            kinds = set(map(type, values))
+        if kinds in _ID_KINDS:
             return values
-        if set(map(type, values)) == {bool}:
+        if kinds == {bool}:
             raise PathKernelError("ids cannot be a mask. Give the ids that it selects, such as mask.nonzero()[:, 0].")
     raise PathKernelError(f"ids must be a list, all integers or all strings, such as [3]. Got {ids!r:.80}.")
 

@@ -27,15 +27,19 @@ class GradientWatch:
 
     def accept(self) -> bool:
         """Takes the gradients as they are now as accounted for. Returns whether any had been written to."""
-        earlier, present = self._marks, self._present()
-        self.norms = dict(zip(present, norms(list(present.values())), strict=True))
-        self._marks = dict(zip(present, _marks(list(present.values())), strict=True))
+        present = {index: each for index, p in enumerate(self._parts.tensors) if (each := p.grad) is not None}
+        earlier, gradients = self._marks, list(present.values())
+        self.norms = dict(zip(present, norms(gradients), strict=True))
+        self._marks = dict(zip(present, _marks(gradients), strict=True))
         return self._marks != earlier
 
     def changes(self, owners: Sequence[Sequence[int]]) -> list[Clear | Scale]:
         """What happened since ``accept``. ``owners`` has each optimizer's parameters."""
         before, marks = self.norms, self._marks
-        self.accept()
+        if not self.accept() and self.norms == before:
+            return []
+        if not self.norms:
+            return [Clear(tuple(before), to_none=True)]
         gone = tuple(index for index in before if index not in self.norms)
         events: list[Clear | Scale] = [Clear(gone, to_none=True)] if gone else []
         written = [index for index in self.norms if self._marks[index] != marks.get(index)]
@@ -64,10 +68,6 @@ class GradientWatch:
                     raise self._edited(index)
             if factor != 1:
                 yield Scale(indices, factor) if factor else Clear(indices, to_none=False)
-
-    def _present(self) -> dict[int, Tensor]:
-        found = enumerate(parameter.grad for parameter in self._parts.tensors)
-        return {index: gradient for index, gradient in found if gradient is not None}
 
     def _edited(self, index: int) -> RecordingError:
         return RecordingError(

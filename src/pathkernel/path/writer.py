@@ -145,10 +145,10 @@ class Writer:
 
     def _encode_forward(self, event: Forward, origin: Origin | None, number: int) -> list[Any]:
         ids = event.ids or []
-        contents = (origin and origin.contents) or [None] * len(ids)
-        new = [[id_, row, contents[row]] for row, id_ in enumerate(ids) if id_ not in self._seen]
-        if new:
-            self._firsts.append(dumps([self.steps, number, new]))
+        if new := not self._seen.issuperset(ids):
+            contents = (origin and origin.contents) or [None] * len(ids)
+            firsts = [(id_, row, contents[row]) for row, id_ in enumerate(ids) if id_ not in self._seen]
+            self._firsts.append(dumps([self.steps, number, firsts]))
             self._seen.update(ids)
         keep: Keep = self._keep_pooled
         fetched = None
@@ -194,7 +194,7 @@ class Writer:
             return self._keep_inline(data)
         key = xxh3_128_digest(data), rows  # a full-batch run then skips the work for each row
         if key not in self._places:
-            self._places[key] = [self._keep_inline(self._pool.add(data, rows).view("uint8").data), rows]
+            self._places[key] = [self._keep_inline(memoryview(self._pool.add(data, rows)).cast("B")), rows]
         return self._places[key]
 
     def _mode(self, mode: Mode) -> dict[str, int]:
