@@ -82,6 +82,8 @@ def take(batch: Batch, rows: slice | Sequence[int], size: int | None = None) -> 
             return leaf
         if isinstance(rows, slice):
             return leaf[rows]
+        if isinstance(leaf, torch.Tensor):
+            return leaf[to_device(torch.tensor(list(rows), dtype=torch.long), leaf.device)]
         return type(leaf)(leaf[row] for row in rows) if isinstance(leaf, list | tuple) else leaf[list(rows)]
 
     return map_leaves(select, batch, is_leaf)
@@ -97,9 +99,16 @@ def one_example(batch: Batch, row: int, size: int) -> Batch:
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    """A copy to a GPU is queued without waiting for it. One to the CPU must be waited for."""
-    queued = torch.device(device).type == "cuda"
-    return map_leaves(lambda x: x.to(device, non_blocking=queued) if isinstance(x, torch.Tensor) else x, batch)
+    """A copy to a GPU is queued without waiting for it, which takes pinned memory. One to the CPU is waited for."""
+
+    def moved(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if leaf.is_cpu and leaf.layout == torch.strided and torch.device(device).type == "cuda":
+            return torch.empty_like(leaf, pin_memory=True).copy_(leaf).to(device, non_blocking=True)
+        return leaf.to(device)
+
+    return map_leaves(moved, batch)
 
 
 def copy_batch(batch: Batch) -> Batch:

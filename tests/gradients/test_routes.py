@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from pathkernel.gradients import ExampleGradients, inner_products, products
+from pathkernel.gradients import ExampleGradients, Products, inner_products
 from tests.models import MODELS, Apply, classify, shuffled_inside
 
 
@@ -61,7 +61,7 @@ def test_products_agree_with_dense_gradients(name, count):
         part = torch.ones_like(gradient.dense()[1:3]).contiguous()
         gradient.reusable().add_to(part, slice(1, 3), 3.0)
         torch.testing.assert_close(part, 1 + 3 * gradient.dense()[1:3])
-    general = products(values, weights, [parameters[key] for key in found], list(directions.values()))
+    general = Products()(values, weights, [parameters[key] for key in found], list(directions.values()))
     torch.testing.assert_close(general, total)
 
 
@@ -93,7 +93,7 @@ def test_a_function_without_a_second_derivative_is_not_scored_as_zero():
     direction = torch.randn(1, 3, 4).double()
     expected = one_by_one(values, 1, trained(model))["layer.weight"].flatten(1) @ direction.flatten()
     torch.testing.assert_close(
-        products(values, torch.ones_like(values), [model.layer.weight], [direction])[0], expected
+        Products()(values, torch.ones_like(values), [model.layer.weight], [direction])[0], expected
     )
 
 

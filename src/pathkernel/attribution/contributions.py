@@ -1,22 +1,19 @@
 """Splits predictions into one contribution for each training example."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pathkernel.attribution.blocks import in_blocks
 from pathkernel.attribution.explanation import Explanation
 from pathkernel.attribution.scores import one_query
-from pathkernel.attribution.shares import ShareSweep
+from pathkernel.attribution.shares import Question, ShareSweep
 from pathkernel.attribution.tokens import token_scores
-from pathkernel.batches import to_device
 from pathkernel.path.queries import Queries, check_finite
 from pathkernel.path.replay import losses_of, per_example
-from pathkernel.path.sweep import Plan
 from pathkernel.path.tape import Tape, Taught
 
 _PERIODS, _PERIOD_ELEMENTS = 10, 2**25
@@ -24,33 +21,37 @@ _SUSPECT_RESIDUAL, _SUSPECT_CLOSING = 0.01, 0.25
 
 
 class ContributionSweep(ShareSweep):
-    def __init__(self, queries: Queries, *, periods: int = 1, **options: Any) -> None:
-        super().__init__(queries, **options)
+    def __init__(self, queries: Queries, confined: Collection[str], *, periods: int = 1, **options: Any) -> None:
+        super().__init__(queries, confined, **options)
         self._recording = recording = queries.replica.recording
-        self._places = {name: place for place, name in enumerate(recording.trained)}
         zeros = partial(torch.zeros, dtype=torch.float64, device=queries.replica.device)
         self.by_period = zeros(periods, len(recording.ids), self.count)
-        self.by_parameter = zeros(len(recording.trained), self.count)
+        self.by_parameter = {name: zeros(self.count) for name in recording.trained}
         self.by_step = zeros(recording.steps, self.count)
 
     def score(self, tape: Tape, entry: Taught) -> None:
         assert entry.layerwise is not None
         if found := self.layerwise_scores(entry.layerwise.gradients):
             stacked = torch.stack(list(found.values())).double()
-            places = to_device(torch.tensor([self._places[name] for name in found]), self.replica.device)
-            self.by_parameter.index_add_(0, places, stacked.sum(2))
+            torch._foreach_add_([self.by_parameter[name] for name in found], stacked.sum(2).unbind())
             self._add(tape, entry, stacked.sum(0))
         if rest := self.listening(entry.layerwise.rest):
             losses = losses_of(self.forward_again(tape, entry))
             scores = self.general_scores(losses, entry.weights, rest).double()
             rounding = -scores.sum(1)
             for name, total in self.total_scores(losses, entry.weights, rest).items():
-                self.by_parameter[self._places[name]] += total
+                self.by_parameter[name] += total
                 rounding += total
             # A bias before BatchNorm has a gradient that is all rounding, which Adam scales up to a full step. That
             # rounding belongs to the batch as a whole, so its examples share it by weight.
             sizes = per_example(entry.weights.abs()).double()
             self._add(tape, entry, scores + rounding[:, None] * (sizes / sizes.sum()).nan_to_num())
+
+    def results(self) -> dict[str, Tensor]:
+        sums = {"contributions": self.by_period.sum(0), "_by_step": self.by_step}
+        sums |= {"_by_parameter": torch.stack(list(self.by_parameter.values()))}
+        sums |= {"_by_period": self.by_period} if len(self.by_period) > 1 else {}
+        return account(self) | {name: values.movedim(-1, 0) for name, values in sums.items()}
 
     def columns(self, entry: Taught) -> Tensor:
         return self._recording.columns(entry.forward.ids or [], self.replica.device)
@@ -58,12 +59,12 @@ class ContributionSweep(ShareSweep):
     def _add(self, tape: Tape, entry: Taught, scores: Tensor) -> None:
         period = tape.step * len(self.by_period) // self._recording.steps
         self.by_period[period].index_add_(0, self.columns(entry), scores.T)
-        self.by_step[tape.step] += scores.sum(1)
+        self.by_step[tape.step].add_(scores.sum(1))
 
 
-def account(queries: Queries, sweep: ContributionSweep) -> dict[str, Tensor]:
+def account(sweep: ContributionSweep) -> dict[str, Tensor]:
     """The ``(Q,)`` terms of a finished sweep."""
-    replica, ends = queries.replica, []
+    queries, replica, ends = sweep.queries, sweep.replica, []
     for step in (replica.recording.steps, 0):
         replica.seek(step)
         replica.evaluate()
@@ -83,23 +84,14 @@ def explain(queries: Queries, budget: int, **options: Any) -> Explanation:
     replica, recording = queries.replica, queries.replica.recording
     examples = len(recording.ids)
     periods = max(1, min(_PERIODS, recording.steps, _PERIOD_ELEMENTS // (queries.count * examples)))
-    sums = 8 * ((periods + 1) * examples + recording.steps)
-    plan = Plan.make(replica, budget, queries.count, ShareSweep.bytes_for_each_query(queries) + sums, layerwise=True)
-
-    def work(block: Queries, advance: Callable[[], None]) -> dict[str, Tensor]:
-        sweep = ContributionSweep(block, periods=periods, **options)
-        sweep.run(plan, advance)
-        sums = {"contributions": sweep.by_period.sum(0), "_by_step": sweep.by_step, "_by_parameter": sweep.by_parameter}
-        sums |= {"_by_period": sweep.by_period} if periods > 1 else {}
-        return account(block, sweep) | {name: values.movedim(-1, 0) for name, values in sums.items()}
-
-    found = in_blocks("Explaining", queries, plan, work)
+    question = Question.of(queries, budget, 8 * ((periods + 1) * examples + recording.steps))
+    found = question.answer("Explaining", partial(ContributionSweep, periods=periods, **options))
     result = Explanation(
         recording,
         one_query(queries),
         drift=replica.drift.worst,
         _by_period=found.pop("_by_period", None),
-        _tokens=partial(token_scores, queries, plan),
+        _tokens=partial(token_scores, question),
         _output_name=queries.name,
         **found,
     )

@@ -1,8 +1,9 @@
 """The sweep that differentiates training: how each query's output depends on each example's weight."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Literal
 
 import torch
@@ -44,7 +45,7 @@ class DerivativeSweep(Sweep):
         self._statistics: dict[str, Scaled] = {}
         self._scalings: dict[tuple[int, str], dict[str, Scaled]] = {}
         self._query_routes = ExampleGradients(self.parameters)
-        self._group, self._largest = group, 0.0
+        self._group, self._largest = group, torch.zeros((), device=self.replica.device)
         self.values = torch.zeros(
             len(self.replica.recording.ids), self.count, dtype=torch.float64, device=self.replica.device
         )
@@ -66,9 +67,14 @@ class DerivativeSweep(Sweep):
     def keep(move: Move) -> Linearised:
         return Linearised.of(move)
 
-    def begin(self, tape: Tape) -> None:
-        if not (share := self._sources.get(tape.step + 1)):
-            return
+    def enter(self, stretch: Sequence[Tape], plan: Plan) -> Iterator[Tape]:
+        self._forget_faded_statistics()
+        for tape in reversed(stretch):
+            if share := self._sources.get(tape.step + 1):
+                self._add_source(tape, share)
+            yield tape
+
+    def _add_source(self, tape: Tape, share: float) -> None:
         self.stand_at(tape.after)
         self.replica.evaluate()
         terms = self._queries.terms()
@@ -175,11 +181,15 @@ class DerivativeSweep(Sweep):
             for name, image in zip(inputs, images, strict=True):
                 if image is not None:
                     self._adjoint(name, mode.before)[rows].add(Scaled(image))
-        self._largest = max([self._largest, *(float(each.abs().max()) for each in later)])
-        for name in moved:  # each step keeps only a fraction, so they soon fall below rounding
-            values = self._statistics[name].values
-            if values.abs().max() < torch.finfo(values.dtype).eps * self._largest:
-                del self._statistics[name]
+        if later:
+            self._largest = torch.stack([self._largest, *torch._foreach_norm(later, torch.inf)]).max()
+
+    def _forget_faded_statistics(self) -> None:
+        """Each step keeps only a fraction of their adjoints, so those soon fall below rounding."""
+        if self._statistics:
+            sizes = torch.stack(torch._foreach_norm([each.values for each in self._statistics.values()], torch.inf))
+            faded = (sizes < torch.finfo(sizes.dtype).eps * self._largest).tolist()
+            self._statistics = dict(compress(self._statistics.items(), (not each for each in faded)))
 
     def _adjoint(self, name: str, statistics: Mapping[str, Tensor]) -> Scaled:
         if name in statistics and name not in self._statistics:

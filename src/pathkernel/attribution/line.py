@@ -1,17 +1,21 @@
 """A step's mean gradient: the queries' gradients averaged over the straight line that the step took."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import torch
 from numpy.polynomial.legendre import leggauss
 from torch import Tensor
 
-from pathkernel.gradients import Dense, ExampleGradients, Gradient, working_dtype
+from pathkernel.attribution.confinement import Confinement, StrayedError
+from pathkernel.budget import bytes_in
+from pathkernel.gradients import Dense, ExampleGradients, Gradient, widened
 from pathkernel.path.queries import Queries
 from pathkernel.path.tape import Point, Tape
 
 _NOISE_INTERVAL = 32  # steps between estimates of the outputs' rounding error, which changes slowly
+_CACHED_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,9 @@ class MeanGradient:
     """φ for each query: ``gradients + closing * change``, so that ``φ · change`` is what the output did."""
 
     gradients: Mapping[str, Gradient]
-    change: Mapping[str, Tensor]
+    change: Mapping[str, Tensor]  # for a confined parameter, a row for each query, which are written all at once
     closing: Tensor
-    refined: Mapping[int, Mapping[str, Tensor]] = field(default_factory=dict)  # what splitting adds, by query
+    refined: Mapping[int, Mapping[str, Tensor]]  # what splitting adds, by query
 
     def write(self, name: str, rows: slice, out: Tensor, base: Tensor | None = None) -> Tensor:
         """``out = φ[rows] + base``, for one parameter."""
@@ -47,97 +51,135 @@ class MeanGradient:
             self.gradients[name].add_to(out, rows)
         for row, corrections in self.refined.items():
             if rows.start <= row < rows.stop and name in corrections:
-                out[row - rows.start] += corrections[name]
+                out[row - rows.start].add_(corrections[name])
         return out
+
+
+@dataclass(frozen=True)
+class _Midpoint:
+    """A step as its midpoint shows it."""
+
+    tape: Tape
+    gradients: dict[str, Gradient]
+    change: dict[str, Tensor]
+    numbers: Tensor  # (5, Q): the output at both ends, φ · Δ, the gradient's share of rounding, and |Δ|²
+    strayed: list[Tensor]
+    refined: dict[int, dict[str, Tensor]] = field(default_factory=dict)
 
 
 class Lines:
     """Gives each step's mean gradient, last step first, and keeps the account of what it could not attribute."""
 
-    def __init__(self, queries: Queries, routes: ExampleGradients, quadrature: Quadrature) -> None:
-        self._quadrature = quadrature
-        self._queries, self._routes, self._parts = queries, routes, queries.replica.parts
+    def __init__(
+        self, queries: Queries, routes: ExampleGradients, quadrature: Quadrature, confinement: Confinement
+    ) -> None:
+        self._quadrature, self._confinement = quadrature, confinement
+        self._queries, self._routes, self._replica = queries, routes, queries.replica
         self._known: tuple[Point, Tensor] | None = None
         self._noise: Tensor | None = None
+        self._eps = max(torch.finfo(value.dtype).eps for value in self._replica.trained.values())
         self.moved_by_buffers, self.closed, self.travelled, self._variation = (
-            torch.zeros(queries.count, dtype=torch.float64, device=queries.replica.device) for _ in range(4)
+            torch.zeros(queries.count, dtype=torch.float64, device=self._replica.device) for _ in range(4)
         )
 
-    def mean_gradient(self, tape: Tape) -> MeanGradient:
-        self._queries.replica.evaluate()
+    def backwards(self, tapes: Sequence[Tape], room: int) -> Iterator[tuple[Tape, MeanGradient]]:
+        """Deciding what to split waits for the device, so it is done for as many steps as fit in ``room`` bytes."""
+        room = min(room, _CACHED_BYTES) if self._replica.device.type == "cpu" else room
+        waiting = list(zip(tapes, self._buffers_moved(tapes), strict=True))
+        while waiting:
+            self._replica.evaluate()
+            window = [self._midpoint(*waiting.pop())]
+            for _ in range(min(len(waiting), room // self._most_bytes(window[0]))):
+                window.append(self._midpoint(*waiting.pop()))
+            for each, closing in zip(window, self._closings(window), strict=True):
+                yield each.tape, MeanGradient(each.gradients, each.change, closing, each.refined)
+
+    def _midpoint(self, tape: Tape, buffers_moved: bool) -> _Midpoint:
         start, end = tape.before.parameters, tape.after.parameters
         last = self._known[1] if self._known and self._known[0] is tape.after else self._output_at(tape.after)
-        first = self._output_at(Point(start, tape.after.buffers))
-        change = {name: _wide(end[name]) - _wide(value) for name, value in start.items()}
+        self._known = tape.before, self._output_at(tape.before)
+        first = self._output_at(Point(start, tape.after.buffers)) if buffers_moved else self._known[1]
+        if buffers_moved:
+            self.moved_by_buffers += first.double() - self._known[1]
         gradients = self._gradients_at(self._queries, tape, 0.5)
-        midpoint_defect = last - first - _along(gradients, change, first)
-        defect = midpoint_defect.clone()
-        self.travelled += (last - first).abs()
-        noise = self._rounding(tape, gradients, first, last)
-        self._variation += (last - first).square()
-        steps = self._queries.replica.recording.steps
-        allowed = self._quadrature.tolerance * (self._variation * steps / (steps - tape.step)).sqrt() + 10 * noise
-        refined: dict[int, dict[str, Tensor]] = {}
-        for points in self._quadrature.points:
-            if not (rows := (defect.abs() > allowed).nonzero()[:, 0].tolist()):
-                break
-            corrections = self._split(tape, gradients, rows, points)
-            defect[rows] = midpoint_defect[rows] - _along(corrections, change, first[rows])
-            for place, row in enumerate(rows):
-                refined[row] = {name: each.values[place] for name, each in corrections.items()}
-        defect = torch.where(defect.abs() > noise, defect, 0)
-        self.closed += defect.abs()
-        length = torch.stack(torch._foreach_norm(list(change.values()))).double().square().sum()
-        self._known = tape.before, first
-        if not _same(tape.before.buffers, tape.after.buffers):
-            self._known = tape.before, self._output_at(tape.before)
-            self.moved_by_buffers += first - self._known[1]
-        return MeanGradient(gradients, change, torch.where(length > 0, defect / length, 0), refined)
-
-    def _output_at(self, point: Point) -> Tensor:
-        self._parts.set_parameters(point.parameters)
-        self._parts.set_buffers(point.buffers)
-        return self._queries().detach().double()
-
-    def _gradients_at(self, queries: Queries, tape: Tape, fraction: float) -> dict[str, Gradient]:
-        with torch.no_grad():
-            for name, start in tape.before.parameters.items():
-                torch.lerp(start, tape.after.parameters[name], fraction, out=self._parts.parameters[name])
-        return self._routes(queries())
-
-    def _rounding(self, tape: Tape, gradients: Mapping[str, Gradient], first: Tensor, last: Tensor) -> Tensor:
-        """Closing a defect that is only rounding would divide noise by a step that may be as small."""
         if self._noise is None or tape.step % _NOISE_INTERVAL == 0:
-            weights = tape.before.parameters
-            squares = (each.squared_norms(_wide(weights[name]).square()) for name, each in gradients.items())
+            squares = (each.squared_norms(widened(start[name]).square()) for name, each in gradients.items())
             self._noise = sum(squares, torch.zeros_like(first)).sqrt()
-        eps = max(torch.finfo(value.dtype).eps for value in tape.before.parameters.values())
-        return 4 * eps * (self._noise + first.abs() + last.abs())
+        gradients, strayed = self._confinement.coordinates(gradients)
+        change = self._confinement.project({name: widened(end[name]) - widened(start[name]) for name in start})
+        along, length = self._confinement.dot(gradients, change), self._confinement.squared_norms(change)
+        return _Midpoint(tape, gradients, change, torch.stack([first, last, along, self._noise, length]), strayed)
 
-    def _split(self, tape: Tape, midpoint: Mapping[str, Gradient], rows: list[int], points: int) -> dict[str, Dense]:
-        """For those queries, the mean gradient by that many Gauss points, less the midpoint's."""
-        queries, weights = self._queries[rows], tape.before.parameters
-        sums = {name: _wide(value.new_zeros(len(rows), *value.shape)) for name, value in weights.items()}
+    def _closings(self, window: Sequence[_Midpoint]) -> Tensor:
+        """Splits the steps that need it. Returns the multiple of Δ that closes each defect, ``(steps, Q)``."""
+        first, last, along, noise, length = torch.stack([each.numbers for each in window], 1).double()
+        if (strayed := [flag for each in window for flag in each.strayed]) and torch.stack(strayed).any():
+            raise StrayedError
+        # Closing a defect that is only rounding would divide noise by a step that may be as small.
+        noise = 4 * self._eps * (noise + first.abs() + last.abs())
+        moved, steps = last - first, self._replica.recording.steps
+        variation = self._variation + moved.square().cumsum(0)
+        later = steps - window[0].tape.step + torch.arange(len(window), device=moved.device)
+        allowed = self._quadrature.tolerance * (variation * steps / later[:, None]).sqrt() + 10 * noise
+        defects = moved - along
+        for points in self._quadrature.points:
+            if not len(rough := (defects.abs() > allowed).nonzero()):
+                break
+            for place, pairs in groupby(rough.tolist(), lambda pair: pair[0]):
+                rows = [row for _, row in pairs]
+                index, rough = rough[: len(rows), 1], rough[len(rows) :]
+                defects[place, index] = (moved - along)[place, index] - self._split(window[place], rows, index, points)
+        defects = torch.where(defects.abs() > noise, defects, 0)
+        self._variation = variation[-1]
+        self.travelled += moved.abs().sum(0)
+        self.closed += defects.abs().sum(0)
+        return torch.where(length > 0, defects / length, 0)
+
+    def _split(self, step: _Midpoint, rows: list[int], index: Tensor, points: int) -> Tensor:
+        """Notes the mean gradient by that many Gauss points, less the midpoint's. Returns what that adds to φ · Δ.
+
+        ``index`` has the queries' ``rows`` on the device.
+        """
+        queries, confinement = self._queries[rows], self._confinement.take(index)
+        change = {name: each[index] if name in confinement else each for name, each in step.change.items()}
+        sums = {name: each.new_zeros(len(rows), *confinement.shapes[name]) for name, each in change.items()}
         own = -1.0
+        self._replica.parts.set_buffers(step.tape.after.buffers)
         for node, weight in zip(*leggauss(points), strict=True):
             if node == 0:
                 own += weight / 2
                 continue
-            for name, each in self._gradients_at(queries, tape, (node + 1) / 2).items():
+            for name, each in confinement.coordinates(self._gradients_at(queries, step.tape, (node + 1) / 2))[
+                0
+            ].items():
                 each.add_to(sums[name], alpha=weight / 2)
-        for name, each in midpoint.items():
-            for place, row in enumerate(rows):
+        for place, row in enumerate(rows):
+            for name, each in step.gradients.items():
                 each.add_to(sums[name][place : place + 1], slice(row, row + 1), own)
-        return {name: Dense(values) for name, values in sums.items()}
+            step.refined[row] = {name: values[place] for name, values in sums.items()}
+        return confinement.dot({name: Dense(values) for name, values in sums.items()}, change)
 
+    def _output_at(self, point: Point) -> Tensor:
+        self._replica.parts.set_parameters(point.parameters)
+        self._replica.parts.set_buffers(point.buffers)
+        return self._queries().detach()
 
-def _along(gradients: Mapping[str, Gradient], change: Mapping[str, Tensor], like: Tensor) -> Tensor:
-    return sum((each.dot(change[name][None])[0] for name, each in gradients.items()), torch.zeros_like(like))
+    def _gradients_at(self, queries: Queries, tape: Tape, fraction: float) -> dict[str, Gradient]:
+        with torch.no_grad():
+            for name, start in tape.before.parameters.items():
+                torch.lerp(start, tape.after.parameters[name], fraction, out=self._replica.parts.parameters[name])
+        return self._routes(queries())
 
+    def _most_bytes(self, step: _Midpoint) -> int:
+        """If all queries were split."""
+        factors = (tensor for each in step.gradients.values() for tensor in each.tensors())
+        return bytes_in([*factors, *step.change.values()]) + self._queries.count * self._confinement.query_bytes
 
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(working_dtype(tensor.dtype))
+    def _buffers_moved(self, tapes: Sequence[Tape]) -> list[bool]:
+        def moved(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> Tensor:
+            if not before or [each.shape for each in before.values()] != [each.shape for each in after.values()]:
+                return torch.full((), bool(before or after), device=self._replica.device)
+            one, other = (torch.cat([each.to_dense().flatten() for each in part.values()]) for part in (before, after))
+            return one.ne(other).any()
 
-
-def _same(one: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> bool:
-    return one.keys() == other.keys() and all(torch.equal(value, other[name]) for name, value in one.items())
+        return torch.stack([moved(tape.before.buffers, tape.after.buffers) for tape in tapes]).tolist()

@@ -1,18 +1,17 @@
 """The trained model in the form of Domingos's theorem."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from pathkernel.attribution.blocks import in_blocks
 from pathkernel.attribution.contributions import ContributionSweep, account
+from pathkernel.attribution.shares import Question
 from pathkernel.errors import PathKernelError
 from pathkernel.gradients import ExampleGradients
 from pathkernel.path.events import Id
 from pathkernel.path.queries import Queries, check_finite
-from pathkernel.path.sweep import Plan
 from pathkernel.path.tape import Point, Tape, Taught
 
 
@@ -37,8 +36,8 @@ class KernelMachine:
 
 
 class _MachineSweep(ContributionSweep):
-    def __init__(self, queries: Queries) -> None:
-        super().__init__(queries)
+    def __init__(self, queries: Queries, confined: Collection[str]) -> None:
+        super().__init__(queries, confined)
         self._output, self._output_routes = queries.output, ExampleGradients(self.parameters)
         self.kernel = torch.zeros_like(self.by_period[0])
 
@@ -57,17 +56,9 @@ class _MachineSweep(ContributionSweep):
         for scores in self.layerwise_scores(gradients).values():
             self.kernel.index_add_(0, self.columns(entry), scores.T.double(), alpha=-1)
 
-
-def kernel_machine(queries: Queries, budget: int) -> KernelMachine:
-    replica, ids = queries.replica, queries.replica.recording.ids
-    query_bytes = _MachineSweep.bytes_for_each_query(queries) + 8 * (4 * len(ids) + replica.recording.steps)
-    plan = Plan.make(replica, budget, queries.count, query_bytes, layerwise=True)
-
-    def work(block: Queries, advance: Callable[[], None]) -> dict[str, Tensor]:
-        sweep = _MachineSweep(block)
-        sweep.run(plan, advance)
-        terms, kernel, contributions = account(block, sweep), sweep.kernel.T, sweep.by_period[0].T
-        check_finite(kernel, block.first, "kernel")
+    def results(self) -> dict[str, Tensor]:
+        terms, kernel, contributions = account(self), self.kernel.T, self.by_period[0].T
+        check_finite(kernel, self.queries.first, "kernel")
         return {
             "kernel": kernel,
             "coefficients": torch.where(kernel != 0, contributions / kernel, torch.nan),
@@ -77,4 +68,8 @@ def kernel_machine(queries: Queries, budget: int) -> KernelMachine:
             "contributions": contributions,
         }
 
-    return KernelMachine(ids=ids, **in_blocks("Summing the path kernel", queries, plan, work))
+
+def kernel_machine(queries: Queries, budget: int) -> KernelMachine:
+    recording = queries.replica.recording
+    question = Question.of(queries, budget, 8 * (4 * len(recording.ids) + recording.steps))
+    return KernelMachine(ids=recording.ids, **question.answer("Summing the path kernel", _MachineSweep))

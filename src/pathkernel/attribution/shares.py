@@ -1,54 +1,99 @@
 """The optimizer's filter run backwards: how much each gradient's share of the weights moved each query."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from pathkernel.attribution.blocks import in_blocks
+from pathkernel.attribution.confinement import Confinement, StrayedError, confined_parameters
 from pathkernel.attribution.line import DEFAULT, Lines, MeanGradient, Quadrature
 from pathkernel.budget import bytes_in
-from pathkernel.gradients import ExampleGradients, Gradient, products
+from pathkernel.gradients import Dense, ExampleGradients, Gradient, Products
 from pathkernel.optimizers import Filter
 from pathkernel.path.adjoint import Scaled
 from pathkernel.path.queries import Queries
 from pathkernel.path.replay import Move
-from pathkernel.path.sweep import Sweep
+from pathkernel.path.sweep import Plan, Sweep
 from pathkernel.path.tape import Tape, Taught
+
+_COPIES = 3  # ψ, u and the φ of a split step
+
+
+@dataclass(frozen=True)
+class Question:
+    """Queries, with how to take them through sweeps of shares."""
+
+    queries: Queries
+    confined: Collection[str]
+    plan: Plan
+
+    @staticmethod
+    def of(queries: Queries, budget: int, result_bytes: int = 0) -> "Question":
+        """``result_bytes`` is what a sweep gathers for each query."""
+        replica, graph, confined = queries.replica, queries.check(), confined_parameters(queries)
+        # A confined parameter is held in full only for a moment, by the general route.
+        held = sum(bytes_in([each]) * (1 if name in confined else _COPIES) for name, each in replica.trained.items())
+        plan = Plan.make(replica, budget, queries.count, held + graph + result_bytes, layerwise=True)
+        return Question(queries, confined, plan)
+
+    def answer(self, description: str, start: Callable[[Queries, Collection[str]], "ShareSweep"]) -> dict[str, Tensor]:
+        """The results of the sweeps that ``start(block, confined)`` makes, for all queries."""
+
+        def sweep(block: Queries, confined: Collection[str], advance: Callable[[], None]) -> dict[str, Tensor]:
+            (made := start(block, confined)).run(self.plan, advance)
+            return made.results()
+
+        def work(block: Queries, advance: Callable[[], None]) -> dict[str, Tensor]:
+            with suppress(StrayedError):
+                return sweep(block, self.confined, advance)
+            parts = [sweep(block[rows], (), advance) for rows in block.blocks(max(1, self.plan.queries // _COPIES))]
+            return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+        return in_blocks(description, self.queries, self.plan, work)
 
 
 class ShareSweep(Sweep):
     """In the method's notation, ``_weights`` is ψ and ``momenta`` is u. Subclasses take the examples' scores."""
 
-    def __init__(self, queries: Queries, *, fast: bool = True, quadrature: Quadrature = DEFAULT) -> None:
+    def __init__(
+        self, queries: Queries, confined: Collection[str], *, fast: bool = True, quadrature: Quadrature = DEFAULT
+    ) -> None:
         super().__init__(queries.replica, queries.count)
+        self.queries, self._products = queries, Products()
+        self._confinement = Confinement.of(queries, confined)
+        self.shapes = self._confinement.shapes
         self.routes = ExampleGradients(self.parameters, fast=fast)
-        self.lines = Lines(queries, ExampleGradients(self.parameters, fast=fast), quadrature)
+        self.lines = Lines(queries, ExampleGradients(self.parameters, fast=fast), quadrature, self._confinement)
         self.regularization = torch.zeros_like(self.lines.closed)
         self._weights: dict[str, Tensor] = {}
-        self._scratch: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
+        self._scratch: dict[tuple[tuple[int, ...], int, torch.dtype], Tensor] = {}
         self._mean: MeanGradient
-
-    @staticmethod
-    def bytes_for_each_query(queries: Queries) -> int:
-        """ψ, u and the φ of a split step, with the query's own graph."""
-        return 3 * bytes_in(queries.replica.trained.values()) + queries.check()
 
     @staticmethod
     def keep(move: Move) -> Filter:
         return replace(move.filter(), scaling={})
 
-    def begin(self, tape: Tape) -> None:
-        self._mean = self.lines.mean_gradient(tape)
+    def enter(self, stretch: Sequence[Tape], plan: Plan) -> Iterator[Tape]:
+        self._products.doubt()
+        for tape, mean in self.lines.backwards(stretch, max(0, plan.budget - plan.memory)):
+            self._mean = mean
+            yield tape
+        del self._mean
+
+    def group_size(self, name: str) -> int:
+        return self.count if name in self._confinement else super().group_size(name)
 
     def update(self, optimizer: int, name: str, kept: Filter) -> Scaled:
-        parameter, weights = self.parameters[name], self._weights.get(name)
+        kept, weights = self._confinement.restrict(name, kept), self._weights.get(name)
         if weights is None and (kept.decay or kept.penalty):
-            weights = self._weights[name] = self.zeros(parameter)
-        if (parameter.shape, parameter.dtype) not in self._scratch:
-            self._scratch[parameter.shape, parameter.dtype] = self.zeros(parameter, self.group_size(parameter))
-        scratch = self._scratch[parameter.shape, parameter.dtype]
+            weights = self._weights[name] = self.zeros_for(name)
+        if (kind := (self.shapes[name], self.group_size(name), self.parameters[name].dtype)) not in self._scratch:
+            self._scratch[kind] = self.zeros_for(name, self.group_size(name))
+        scratch = self._scratch[kind]
 
         def totals(rows: slice) -> Scaled:
             base = None if weights is None else weights[rows]
@@ -73,10 +118,14 @@ class ShareSweep(Sweep):
     def score(self, tape: Tape, entry: Taught) -> None:
         """Takes the scores of one batch."""
 
+    @abstractmethod
+    def results(self) -> dict[str, Tensor]:
+        """Once the sweep has ended: tensors with a row for each query."""
+
     def layerwise_scores(self, gradients: Mapping[str, Gradient]) -> dict[str, Tensor]:
         """The ``(Q, B)`` scores that came through each parameter."""
-        pairs = ((name, gradient, self.gradient_adjoints.get(name)) for name, gradient in gradients.items())
-        return {name: gradient.dot(adjoint.values) * adjoint.scale for name, gradient, adjoint in pairs if adjoint}
+        pairs = ((name, self.gradient_adjoints[name]) for name in self.listening(gradients))
+        return {name: self._confinement.products(name, u.values, gradients[name]) * u.scale for name, u in pairs}
 
     def listening(self, names: Iterable[str]) -> list[str]:
         """Those of ``names`` whose gradient went into an update."""
@@ -86,24 +135,30 @@ class ShareSweep(Sweep):
         """The ``(Q,)`` scores of all ``values`` together, through each parameter."""
         inputs = [self.parameters[name] for name in names]
         found = zip(names, torch.autograd.grad(values, inputs, weights, True, allow_unused=True), strict=True)
-        return {name: self.gradient_adjoints[name].dot(gradient) for name, gradient in found if gradient is not None}
+        return {name: self._dot(name, self.gradient_adjoints[name], each) for name, each in found if each is not None}
 
     def general_scores(self, values: Tensor, weights: Tensor, names: list[str]) -> Tensor:
-        directions = [self.gradient_adjoints[name].tensor() for name in names]
-        return products(values, weights, [self.parameters[name] for name in names], directions)
+        directions = [self._confinement.expand(name, self.gradient_adjoints[name].tensor()) for name in names]
+        return self._products(values, weights, [self.parameters[name] for name in names], directions)
 
     def from_the_start(self) -> tuple[Tensor, Tensor]:
         """Once the sweep has ended: what decay took from the initial weights, and what earlier momentum added."""
         start = self.replica.recording.checkpoint(0)
         decayed, inherited = torch.zeros_like(self.regularization), torch.zeros_like(self.regularization)
         for name, adjoint in self._weights.items():
-            decayed += Scaled(adjoint).dot(start.parameters[name])
+            decayed += self._dot(name, Scaled(adjoint), start.parameters[name])
         for (optimizer, name, buffer), (momentum, beta) in self.momenta.items():
             if (held := start.optimizers[optimizer].get(name, {}).get(buffer)) is not None:
-                inherited += momentum.times(beta).dot(held)
+                inherited += self._dot(name, momentum.times(beta), held)
         for name in self.gradient_adjoints.keys() & start.gradients.keys():
-            inherited += self.gradient_adjoints[name].dot(start.gradients[name])
+            inherited += self._dot(name, self.gradient_adjoints[name], start.gradients[name])
         return decayed, inherited
+
+    def _dot(self, name: str, adjoint: Scaled, tensor: Tensor) -> Tensor:
+        if name not in self._confinement:
+            return adjoint.dot(tensor)
+        projected = self._confinement.project({name: tensor.to_dense().to(adjoint.values)})
+        return self._confinement.dot({name: Dense(adjoint.values)}, projected).double() * adjoint.scale
 
     def _penalty_share(self, tape: Tape, entry: Taught) -> Tensor:
         penalty = self.forward_again(tape, entry)

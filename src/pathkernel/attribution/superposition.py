@@ -43,7 +43,7 @@ class _Share(Observer):
                     step, self._momenta[key] = move.filter().step(share, gradient, self._momenta.get(key))
                     share += step
 
-    def _scale(self, indices: Sequence[int], factor: float | None) -> None:
+    def _scale(self, indices: Sequence[int], factor: Tensor | float | None) -> None:
         for name in (self._replica.parts.names[index] for index in indices):
             if (gradient := self._gradients.pop(name, None)) is not None and factor is not None:
                 self._gradients[name] = gradient * factor

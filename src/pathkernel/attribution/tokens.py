@@ -1,26 +1,34 @@
 """Chosen examples' contributions, split by the tokens of their loss."""
 
-from collections.abc import Callable
+from collections.abc import Collection
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pathkernel.attribution.blocks import in_blocks
-from pathkernel.attribution.shares import ShareSweep
+from pathkernel.attribution.shares import Question, ShareSweep
 from pathkernel.errors import PathKernelError
 from pathkernel.path.events import Backward, Id
 from pathkernel.path.queries import Queries
 from pathkernel.path.replay import losses_of
-from pathkernel.path.sweep import Plan
 from pathkernel.path.tape import Tape, Taught
 
 
-class _TokenSweep(ShareSweep):
-    def __init__(self, queries: Queries, ids: list[Id]) -> None:
-        super().__init__(queries)
+class TokenSweep(ShareSweep):
+    """Gathers ``(Q, tokens)`` scores for each of ``ids``."""
+
+    def __init__(self, queries: Queries, confined: Collection[str], ids: list[Id]) -> None:
+        super().__init__(queries, confined)
         self.routes = None  # a layer's rows are input positions, which are not the loss's tokens
-        self.scores = {id_: torch.zeros(self.count, 0, dtype=torch.float64) for id_ in ids}
+        self.scores = {id_: self.regularization.new_zeros(self.count, 0) for id_ in ids}
+
+    @classmethod
+    def answer(cls, question: Question, ids: list[Id], **options: Any) -> dict[Id, Tensor]:
+        question.queries.replica.recording.columns(ids)
+        found = question.answer(f"Scoring the tokens of {len(ids)} examples", partial(cls, ids=ids, **options))
+        return {id_: found[repr(id_)] for id_ in ids}
 
     def score(self, tape: Tape, entry: Taught) -> None:
         ids = entry.forward.ids or []
@@ -28,26 +36,24 @@ class _TokenSweep(ShareSweep):
         if not rows:
             return
         losses = losses_of(self.forward_again(tape, entry))
-        names = self.listening(self.unfrozen())
-        found = self.general_scores(losses[rows].flatten(), entry.weights[rows].flatten(), names).cpu()
+        chosen, weights = (torch.cat([each[row] for row in rows]) for each in (losses, entry.weights))
+        found = self.general_scores(chosen, weights, self.listening(self.unfrozen()))
         for row, scores in zip(rows, found.view(self.count, len(rows), -1).unbind(1), strict=True):
-            so_far = self.scores[ids[row]]
-            width = max(so_far.shape[1], scores.shape[1])  # padding differs between batches
-            self.scores[ids[row]] = sum(F.pad(part, (0, width - part.shape[1])) for part in (so_far, scores))  # type: ignore[assignment]
+            self.add(ids[row], scores)
+
+    def add(self, id_: Id, scores: Tensor) -> None:
+        width = max(self.scores[id_].shape[1], scores.shape[1])  # padding differs between batches
+        so_far, scores = (F.pad(part, (0, width - part.shape[1])) for part in (self.scores[id_], scores))
+        self.scores[id_] = so_far + scores
+
+    def results(self) -> dict[str, Tensor]:
+        return {repr(id_): scores for id_, scores in self.scores.items()}
 
 
-def token_scores(queries: Queries, plan: Plan, ids: list[Id]) -> dict[Id, Tensor]:
-    replica, recording = queries.replica, queries.replica.recording
-    recording.columns(ids)
-    weights = (each for event in recording.step(0) if isinstance(event, Backward) for each in event.weights)
+def token_scores(question: Question, ids: list[Id]) -> dict[Id, Tensor]:
+    replica = question.queries.replica
+    weights = (each for event in replica.recording.step(0) if isinstance(event, Backward) for each in event.weights)
     if not any(each.ndim == 2 for each in weights):
         raise PathKernelError("The loss is not per token. Record with a loss that returns (B, tokens).")
-
-    def work(block: Queries, advance: Callable[[], None]) -> dict[str, Tensor]:
-        sweep = _TokenSweep(block, ids)
-        sweep.run(plan, advance)
-        return {repr(id_): scores for id_, scores in sweep.scores.items()}
-
     with replica.working():
-        found = in_blocks(f"Scoring the tokens of {len(ids)} examples", queries, plan, work)
-    return {id_: found[repr(id_)] for id_ in ids}
+        return TokenSweep.answer(question, ids)

@@ -44,17 +44,31 @@ def jacobian_rows(values: Tensor, weights: Tensor, inputs: Sequence[Tensor]) -> 
         yield or_zeros(pull_back([values], inputs, [cotangents]), inputs, len(rows))
 
 
-def products(values: Tensor, weights: Tensor, inputs: Sequence[Tensor], directions: Sequence[Tensor]) -> Tensor:
-    """``directions[q] · ∇(weights * values)[b].sum()``, as ``(Q, B)``. ``directions`` has ``(Q, *shape)`` per input."""
-    if len(directions[0]) < len(values):
-        found = _by_double_backward(values, weights, inputs, directions)
-        if found is not None:
-            return found
-    return torch.cat([_contract(directions, rows) for rows in jacobian_rows(values, weights, inputs)], 1)
+class Products:
+    """``directions[q] · ∇(weights * values)[b].sum()``, as ``(Q, B)``. ``directions`` has ``(Q, *shape)`` per input.
+
+    Keep one for a model. Checking the second derivative waits for the device, so it is done once after each ``doubt``.
+    """
+
+    def __init__(self) -> None:
+        self._trusted = False
+
+    def doubt(self) -> None:
+        self._trusted = False
+
+    def __call__(
+        self, values: Tensor, weights: Tensor, inputs: Sequence[Tensor], directions: Sequence[Tensor]
+    ) -> Tensor:
+        if len(directions[0]) < len(values):
+            found = _by_double_backward(values, weights, inputs, directions, check=not self._trusted)
+            self._trusted = found is not None
+            if found is not None:
+                return found
+        return torch.cat([_contract(directions, rows) for rows in jacobian_rows(values, weights, inputs)], 1)
 
 
 def _by_double_backward(
-    values: Tensor, weights: Tensor, inputs: Sequence[Tensor], directions: Sequence[Tensor]
+    values: Tensor, weights: Tensor, inputs: Sequence[Tensor], directions: Sequence[Tensor], *, check: bool
 ) -> Tensor | None:
     """One pass for each direction instead of each example. None if the graph has no second derivative."""
     scales = weights.new_ones(len(values), *(1,) * (values.ndim - 1), requires_grad=True)
@@ -66,7 +80,7 @@ def _by_double_backward(
     except RuntimeError:
         return None
     found = torch.cat(parts).flatten(1).to(directions[0].dtype)
-    return found if adds_up(found, directions, totals) else None
+    return found if not check or adds_up(found, directions, totals) else None
 
 
 def adds_up(scores: Tensor, directions: Sequence[Tensor], totals: Sequence[Tensor], eps: float = 0.0) -> bool:

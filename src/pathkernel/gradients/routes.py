@@ -1,5 +1,6 @@
 """Chooses, for each parameter, between the layer rules and the general route."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,10 @@ from pathkernel.gradients.layers import Group
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """Sums of gradients are never kept in half precision."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(working_dtype(tensor.dtype))
 
 
 @dataclass(frozen=True)
@@ -93,8 +98,11 @@ def _grouping(batch: int, stride: int, dtype: torch.dtype) -> Group:
 
     def group(tensor: Tensor, leading: int) -> Tensor:
         rest = tensor.shape[leading:]
-        rows = tensor.detach().reshape(-1, batch, stride, *rest).transpose(0, 1).reshape(batch, -1, *rest)
-        return rows.to(dtype) if rows.is_floating_point() else rows
+        rows = tensor.detach() if tensor.requires_grad else tensor
+        if math.prod(tensor.shape[:leading]) != batch * stride:
+            rows = rows.reshape(-1, batch, stride, *rest).transpose(0, 1)
+        rows = rows.reshape(batch, -1, *rest)
+        return rows.to(dtype) if rows.dtype != dtype and rows.is_floating_point() else rows
 
     return group
 

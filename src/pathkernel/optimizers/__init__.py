@@ -2,10 +2,11 @@
 
 from pathkernel.optimizers.filter import Filter, Rule, Settings
 from pathkernel.optimizers.registry import optimizer_class, optimizer_name, register_optimizer, rule_for
-from pathkernel.optimizers.rules import ELEMENTWISE
+from pathkernel.optimizers.rules import ELEMENTWISE, SCALAR
 
 __all__ = [
     "ELEMENTWISE",
+    "SCALAR",
     "Filter",
     "Rule",
     "Settings",

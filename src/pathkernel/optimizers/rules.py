@@ -29,11 +29,12 @@ def sgd(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -
 
 def adam(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
     (beta1, beta2), step = settings["betas"], _step(state)
-    square = _average(state, "exp_avg_sq", _direction(settings, parameter, gradient).square(), beta2)
+    square = _mean_square(state, "exp_avg_sq", _direction(settings, parameter, gradient), beta2)
     scaling = {"exp_avg_sq": square}
     if settings["amsgrad"]:
         square = scaling["max_exp_avg_sq"] = torch.maximum(_held(state, "max_exp_avg_sq", square), square)
-    rate = settings["lr"] / (1 - beta1**step) / (_root(square) / math.sqrt(1 - beta2**step) + settings["eps"])
+    correction = math.sqrt(1 - beta2**step)  # kept among the numbers, since each pass over a tensor counts
+    rate = torch.div(settings["lr"] * correction / (1 - beta1**step), _root(square) + settings["eps"] * correction)
     return _averaged(settings, rate, scaling)
 
 
@@ -48,7 +49,7 @@ def nadam(settings: Settings, state: State, parameter: Tensor, gradient: Tensor)
     (beta1, beta2), step = settings["betas"], _step(state)
     mu, mu_next = (beta1 * (1 - 0.5 * 0.96 ** (t * settings["momentum_decay"])) for t in (step, step + 1))
     product = float(state.get("mu_product", torch.tensor(1.0)) * mu)  # rounded as torch rounds it
-    square = _average(state, "exp_avg_sq", _direction(settings, parameter, gradient).square(), beta2)
+    square = _mean_square(state, "exp_avg_sq", _direction(settings, parameter, gradient), beta2)
     rate = settings["lr"] / (_root(square / (1 - beta2**step)) + settings["eps"])
     return _averaged(
         settings, rate, {"exp_avg_sq": square}, mu_next / (1 - product * mu_next), (1 - mu) / (1 - product)
@@ -57,7 +58,7 @@ def nadam(settings: Settings, state: State, parameter: Tensor, gradient: Tensor)
 
 def radam(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
     (beta1, beta2), step = settings["betas"], _step(state)
-    square = _average(state, "exp_avg_sq", _direction(settings, parameter, gradient).square(), beta2)
+    square = _mean_square(state, "exp_avg_sq", _direction(settings, parameter, gradient), beta2)
     rate, correction = settings["lr"] / (1 - beta1**step), 1 - beta2**step
     limit = 2 / (1 - beta2) - 1
     rho = limit - 2 * step * beta2**step / correction
@@ -69,7 +70,7 @@ def radam(settings: Settings, state: State, parameter: Tensor, gradient: Tensor)
 
 def rmsprop(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
     direction = _direction(settings, parameter, gradient)
-    variance = _average(state, "square_avg", direction.square(), settings["alpha"])
+    variance = _mean_square(state, "square_avg", direction, settings["alpha"])
     scaling = {"square_avg": variance}
     if settings["centered"]:
         scaling["grad_avg"] = _average(state, "grad_avg", direction, settings["alpha"])
@@ -97,9 +98,9 @@ def adagrad(settings: Settings, state: State, parameter: Tensor, gradient: Tenso
 
 def adadelta(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
     direction, rho, eps = _direction(settings, parameter, gradient), settings["rho"], settings["eps"]
-    square = _average(state, "square_avg", direction.square(), rho)
+    square = _mean_square(state, "square_avg", direction, rho)
     ratio = ((_held(state, "acc_delta", square) + eps) / (square + eps)).sqrt()
-    scaling = {"square_avg": square, "acc_delta": _average(state, "acc_delta", (ratio * direction).square(), rho)}
+    scaling = {"square_avg": square, "acc_delta": _mean_square(state, "acc_delta", ratio * direction, rho)}
     return Filter(rate=settings["lr"] * ratio, scaling=scaling, **_decay(settings))
 
 
@@ -137,6 +138,8 @@ STOCK: dict[type[optim.Optimizer], Rule] = {
 }
 ELEMENTWISE = set(STOCK.values()) - {adafactor}
 """Rules in which each element's scaling depends on that element alone, and on θ only through the penalty."""
+SCALAR: set[Rule] = {sgd}
+"""Rules that scale all elements alike."""
 
 
 def _decay(settings: Settings) -> dict[str, Any]:
@@ -181,6 +184,10 @@ def _average(state: State, key: str, value: Tensor, beta: float) -> Tensor:
     return torch.lerp(_held(state, key, value), value, 1 - beta)
 
 
+def _mean_square(state: State, key: str, value: Tensor, beta: float) -> Tensor:
+    return (_held(state, key, value) * beta).addcmul_(value, value, value=1 - beta)
+
+
 def _root(value: Tensor) -> Tensor:
     """A square root whose derivative at zero is zero, not NaN: the value is zero there because its gradients are."""
-    return value.clamp(min=torch.finfo(value.dtype).tiny).sqrt()
+    return value.clamp(min=torch.finfo(value.dtype).tiny).sqrt_()

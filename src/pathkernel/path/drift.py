@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pathkernel.errors import ReplayError
+from pathkernel.path.events import Forward
 from pathkernel.path.state import norms
 
 _MOST_DRIFT = 0.1
@@ -56,7 +57,20 @@ class Drift:
         """The replay stands on a checkpoint."""
         self._amplified = False
 
-    def stepped(self) -> None:
+    def check_losses(self, step: int, event: Forward, replayed: Tensor) -> None:
+        recorded = event.losses.flatten()
+        if "losses" in self._largest and torch.equal(replayed, recorded.to(replayed.dtype)):
+            return
+        finite = recorded.isfinite()  # a step that GradScaler skipped, or a loss that the loop masked
+        size = float(recorded[finite].double().norm())
+        if event.ids is not None:
+            self._largest.setdefault("losses", size)
+        self.check("losses", step, float((replayed - recorded)[finite].double().norm()), size)
+
+    def check_gradients(self, step: int, recorded: float, sizes: Tensor) -> None:
+        """``sizes`` are the replayed gradients' norms, before an update."""
+        self._largest.setdefault("gradients", recorded)
+        self.check("gradients", step, abs(math.hypot(*sizes.tolist()) - recorded), recorded)
         self._amplified |= not self._reproducible
 
     def check(self, what: str, step: int, gap: float, size: float) -> None:
@@ -74,9 +88,6 @@ class Drift:
             )
         self._amplified = True
         self.worst = max(self.worst, error)
-
-    def note_size(self, what: str, size: float) -> None:
-        self._largest.setdefault(what, size)
 
     def _other_environment(self) -> str:
         changes = [f"{key} {was}" for key, was in self._recorded.items() if self._current.get(key) != was]

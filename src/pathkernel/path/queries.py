@@ -77,7 +77,9 @@ class Queries:
         randomness.restore(self.random or {}, self.replica.device)
         with self.replica.plain_recurrence(), torch.enable_grad():
             values = self.output(self.replica.model, copy_batch(self.batch))
-        return unsqueezed(values, self.count) if self.rows is None else values.reshape(-1)[self.rows.to(values.device)]
+        if self.rows is None:
+            return unsqueezed(values, self.count)
+        return values.reshape(-1)[to_device(self.rows, values.device)]
 
     def __getitem__(self, rows: slice | Sequence[int]) -> "Queries":
         chosen = torch.arange(self.count)[rows if isinstance(rows, slice) else list(rows)]

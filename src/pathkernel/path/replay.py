@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,8 +20,9 @@ from pathkernel.path import randomness
 from pathkernel.path.codec import DTYPES
 from pathkernel.path.drift import Drift, distance
 from pathkernel.path.events import Backward, Buffers, Clear, Clip, Event, Forward, Id, Mode, Scale, Update
+from pathkernel.path.readings import Readings
 from pathkernel.path.recording import Recording
-from pathkernel.path.state import Parts, State, clone, copy_model, norms
+from pathkernel.path.state import Parts, State, clone, copy_model, stacked_norms
 
 Loss = Callable[[Any, Batch], Any]
 Regularizer = Callable[[Any], Tensor]
@@ -101,6 +103,8 @@ class Replica:
         self._optimizers = [self._build(description) for description in recording.manifest["optimizers"]]
         eps = max(torch.finfo(tensor.dtype).eps for tensor in self.parts.tensors if tensor.is_floating_point())
         self.drift = Drift(recording.manifest["environment"], self.device, eps)
+        self.readings = Readings()  # the checks of a replay wait here
+        self._counts: dict[tuple[int, int], float] = {}  # fused optimizers keep their own on the device
 
     @property
     def trained(self) -> dict[str, Tensor]:
@@ -140,7 +144,7 @@ class Replica:
             optimizer.state.clear()
             for name, held in states.items():
                 optimizer.state[self.parts.parameters[name]] = self._placed(_cloned(held), optimizer)
-        self.position = position
+        self.position, self._counts = position, {}
 
     def seek(self, step: int) -> None:
         """Goes to the model after ``step`` steps, from the nearest checkpoint."""
@@ -154,12 +158,20 @@ class Replica:
         self.advance(step)
 
     def advance(self, step: int) -> None:
-        while self.position < step:
-            self.play()
+        with self.readings:
+            while self.position < step:
+                self.play()
 
     def play(self, observer: Observer | None = None, *, check: bool = True) -> None:
         """Takes the next step. ``check=False`` is for an observer that leaves the recorded path."""
-        observer = observer or Observer()
+        with self.readings:
+            self._play(observer or Observer(), check)
+        if check and self.position in self.recording.checkpoints:
+            self.readings.fetch()
+            previous = self.recording.latest_checkpoint(self.position - 1)
+            self.check_state(self.recording.checkpoint(self.position), lambda: self.recording.checkpoint(previous))
+
+    def _play(self, observer: Observer, check: bool) -> None:
         step = self.recording.step(self.position)
         last_uses = {number: event for event in step if isinstance(event, Backward) for number in event.forwards}
         results: dict[int, tuple[Forward, Tensor]] = {}
@@ -182,9 +194,6 @@ class Replica:
                 case _:
                     self._edit(event)
         self.position += 1
-        if check and self.position in self.recording.checkpoints:
-            previous = self.recording.latest_checkpoint(self.position - 1)
-            self.check_state(self.recording.checkpoint(self.position), lambda: self.recording.checkpoint(previous))
 
     def forward(self, event: Forward) -> Any:
         """What the loss, or the regulariser, returns under the event's modes and random numbers."""
@@ -224,10 +233,16 @@ class Replica:
         rule = rule_for(type(optimizer))
         for indices, settings in zip(event.groups, event.settings, strict=True):
             settings = {key: plain(value) for key, value in settings.items()}
-            for parameter, name in ((self.parts.tensors[index], self.parts.names[index]) for index in indices):
-                if parameter.grad is not None:
-                    state, gradient = optimizer.state.get(parameter, {}), parameter.grad.to_dense()
-                    yield Move(event.optimizer, name, rule, settings, state, parameter.detach(), gradient)
+            for index in indices:
+                parameter, name = self.parts.tensors[index], self.parts.names[index]
+                if parameter.grad is None:
+                    continue
+                state = optimizer.state.get(parameter, {})
+                if settings.get("fused") and "step" in state:
+                    if (event.optimizer, index) not in self._counts:
+                        self._counts[event.optimizer, index] = float(state["step"])
+                    state = {**state, "step": torch.tensor(self._counts[event.optimizer, index])}
+                yield Move(event.optimizer, name, rule, settings, state, parameter.detach(), parameter.grad.to_dense())
 
     def gradients_of(self, indices: Sequence[int]) -> dict[str, Tensor]:
         found = ((self.parts.names[index], self.parts.tensors[index].grad) for index in indices)
@@ -269,12 +284,14 @@ class Replica:
 
     def _update(self, event: Update, check: bool) -> None:
         optimizer, groups = self._optimizers[event.optimizer], zip(event.groups, event.settings, strict=True)
+        owned = [index for indices in event.groups for index in indices]
         if check:
-            gradients = self.gradients_of([index for indices in event.groups for index in indices])
-            gap = abs(math.hypot(*norms(list(gradients.values()))) - event.gradient_norm)
-            self.drift.note_size("gradients", event.gradient_norm)
-            self.drift.check("gradients", self.position, gap, event.gradient_norm)
-            self.drift.stepped()
+            gradients = list(self.gradients_of(owned).values())
+            sizes = stacked_norms(gradients) if gradients else torch.zeros(0, device=self.device)
+            self.readings.later(sizes, partial(self.drift.check_gradients, self.position, event.gradient_norm))
+        for index in owned if self._counts else ():
+            if (event.optimizer, index) in self._counts and self.parts.tensors[index].grad is not None:
+                self._counts[event.optimizer, index] += 1
         optimizer.param_groups = [
             {**settings, **self._overrides(settings), "params": [self.parts.tensors[index] for index in indices]}
             for indices, settings in groups
@@ -300,13 +317,8 @@ class Replica:
             )
         if event.mode.autocast:
             self.drift.eps = max(self.drift.eps, torch.finfo(DTYPES[event.mode.autocast]).eps ** 2)
-        replayed = per_example(losses.detach()).cpu()
-        finite = event.losses.isfinite()  # a step that GradScaler skipped, or a loss that the loop masked
-        size = float(event.losses[finite].double().norm())
-        if event.ids is not None:
-            self.drift.note_size("losses", size)
-        if not torch.equal(replayed, event.losses):
-            self.drift.check("losses", self.position, float((replayed - event.losses)[finite].double().norm()), size)
+        replayed = per_example(losses.detach()).flatten().clone()  # a loss may be a view of a parameter
+        self.readings.later(replayed, partial(self.drift.check_losses, self.position, event))
 
     def _build(self, description: dict[str, Any]) -> Optimizer:
         kind = optimizer_class(description["class"])

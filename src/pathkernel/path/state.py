@@ -61,10 +61,12 @@ def clone(value: Any) -> Any:
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:
     """Each tensor's Euclidean norm: a cheap fingerprint of its values."""
-    if not tensors:
-        return []
-    with torch.no_grad():
-        return torch.stack(torch._foreach_norm([t.to_dense() if t.is_sparse else t for t in tensors])).tolist()
+    return stacked_norms(tensors).tolist() if tensors else []
+
+
+def stacked_norms(tensors: Sequence[Tensor]) -> Tensor:
+    dense = [t.to_dense() if t.is_sparse else t.detach() if t.requires_grad else t for t in tensors]
+    return torch.stack(torch._foreach_norm(dense))
 
 
 class Parts:
@@ -83,6 +85,7 @@ class Parts:
             for prefix, module in model.named_modules()
             for key in module._buffers
         }
+        self.has_buffers = bool(self._buffer_homes)
         self._attribute_homes = {
             f"{prefix}.{key}".lstrip("."): (vars(module), key)
             for prefix, module in model.named_modules()
@@ -92,11 +95,10 @@ class Parts:
 
     def attributes(self) -> dict[str, Any]:
         """The plain numbers that modules hold."""
-        found = ((name, home.get(key)) for name, (home, key) in self._attribute_homes.items())
         return {
             name: float(value) if isinstance(value, float) else value
-            for name, value in found
-            if isinstance(value, _NUMBERS)
+            for name, (home, key) in self._attribute_homes.items()
+            if isinstance(value := home.get(key), _NUMBERS)
         }
 
     def set_attributes(self, values: Mapping[str, Any]) -> None:
@@ -120,9 +122,9 @@ class Parts:
         return {name: self.parameters[name].detach().clone() for name in names}
 
     def set_parameters(self, values: Mapping[str, Tensor]) -> None:
-        with torch.no_grad():
-            for name, value in values.items():
-                self.parameters[name].copy_(value)
+        if values:
+            with torch.no_grad():
+                torch._foreach_copy_([self.parameters[name] for name in values], list(values.values()))
 
     def mode(self) -> Mode:
         kind = self.device.type

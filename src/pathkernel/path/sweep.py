@@ -1,11 +1,11 @@
 """The one backward sweep. It carries, for all queries at once, how each query depends on the parameters' gradients."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
-from math import ceil
+from math import ceil, prod
 from typing import Any
 
 import torch
@@ -63,6 +63,7 @@ class Sweep(ABC):
     def __init__(self, replica: Replica, count: int) -> None:
         self.replica, self.count = replica, count
         self.parameters = replica.trained
+        self.shapes: Mapping[str, tuple[int, ...]] = {name: each.shape for name, each in self.parameters.items()}
         self.gradient_adjoints: dict[str, Scaled] = {}
         self.momenta: dict[tuple[int, str, str], tuple[Scaled, float]] = {}  # u, and the β that it has yet to get
         self._directions: dict[str, Tensor] = {}
@@ -73,8 +74,8 @@ class Sweep(ABC):
         """What ``update`` needs to know of one parameter's move."""
 
     @abstractmethod
-    def begin(self, tape: Tape) -> None:
-        """Called before a step's entries are undone."""
+    def enter(self, stretch: Sequence[Tape], plan: Plan) -> Iterator[Tape]:
+        """The tapes, last first, each once all is ready for its entries to be undone."""
 
     @abstractmethod
     def update(self, optimizer: int, name: str, kept: Any) -> Scaled:
@@ -90,11 +91,11 @@ class Sweep(ABC):
 
     def run(self, plan: Plan, advance: Callable[[], None]) -> None:
         taper = Taper(self.replica, self.keep, self.routes)
-        for tape in backwards(taper, tapes=plan.tapes, snapshots=plan.snapshots, spill=plan.spill):
-            self.begin(tape)
-            for entry in reversed(tape.entries):
-                self.undo(tape, entry)
-            advance()
+        for stretch in backwards(taper, tapes=plan.tapes, snapshots=plan.snapshots, spill=plan.spill):
+            for tape in self.enter(stretch, plan):
+                for entry in reversed(tape.entries):
+                    self.undo(tape, entry)
+                advance()
 
     def undo_filter(
         self,
@@ -112,17 +113,17 @@ class Sweep(ABC):
         same rows, while they are in the cache. With plain momentum, d's adjoint is a multiple of the momentum's, and
         has no memory of its own unless that is asked for.
         """
-        parameter, momentum, direction = self.parameters[name], None, None
+        momentum, direction = None, None
         if step.buffer is not None:
             # The later step's β is applied only now, because until now its gradient's adjoint shared the memory.
-            momentum, beta = self.momenta.get((optimizer, name, step.buffer)) or (Scaled(self.zeros(parameter)), 1.0)
+            momentum, beta = self.momenta.get((optimizer, name, step.buffer)) or (Scaled(self.zeros_for(name)), 1.0)
             momentum.multiply(beta)
             self.momenta[optimizer, name, step.buffer] = momentum, step.momentum
         if own_memory or momentum is None or step.from_gradient or isinstance(step.gain, Tensor):
             if name not in self._directions:
-                self._directions[name] = self.zeros(parameter)
+                self._directions[name] = self.zeros_for(name)
             direction = self._directions[name]
-        size = self.group_size(parameter)
+        size = self.group_size(name)
         for rows in (slice(start, start + size) for start in range(0, self.count, size)):
             total, part = totals(rows), None if momentum is None else momentum[rows]
             if part is not None:
@@ -138,10 +139,10 @@ class Sweep(ABC):
         assert momentum is not None
         return momentum.times(float(step.gain))
 
-    def group_size(self, parameter: Tensor) -> int:
+    def group_size(self, name: str) -> int:
         """How many queries go through the filter together. On a CPU, few enough to stay in the cache."""
-        fit = max(1, _CACHED_ELEMENTS // max(1, parameter.numel()))
-        return min(self.count, fit) if parameter.is_cpu else self.count
+        fit = max(1, _CACHED_ELEMENTS // max(1, prod(self.shapes[name])))
+        return min(self.count, fit) if self.parameters[name].is_cpu else self.count
 
     def unfrozen(self) -> dict[str, Tensor]:
         """The trained parameters that were not frozen in the latest forward pass."""
@@ -150,6 +151,10 @@ class Sweep(ABC):
     def zeros(self, like: Tensor, count: int | None = None) -> Tensor:
         shape = (count or self.count, *like.shape)
         return torch.zeros(shape, dtype=working_dtype(like.dtype), device=self.replica.device)
+
+    def zeros_for(self, name: str, count: int | None = None) -> Tensor:
+        """A parameter's adjoint."""
+        return self.zeros(self.parameters[name].new_empty(()).expand(self.shapes[name]), count)
 
     def stand_at(self, point: Point) -> None:
         self.replica.parts.set_parameters(point.parameters)

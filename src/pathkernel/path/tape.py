@@ -1,12 +1,12 @@
 """What a backward sweep needs from each step, and the replays that hand it over last step first."""
 
+import math
 import shutil
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from math import ceil
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -45,11 +45,15 @@ class Taught(Ran):
     layerwise: Layerwise | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Clipped:
     event: Clip
-    factor: float
     gradients: dict[str, Tensor]  # before clipping, for a sweep that differentiates the factor
+    factor: float = math.nan
+
+    def set_factor(self, factor: Tensor) -> None:
+        self.factor = float(factor)
+        self.gradients = self.gradients if self.factor < 1 else {}
 
 
 @dataclass(frozen=True)
@@ -92,11 +96,12 @@ class Taper(Observer):
     def run(self, stop: int) -> list[Tape]:
         """Replays up to ``stop``. The list is emptied by the next call."""
         spent, self._tapes, before = self._tapes, [], self._point()
-        while (step := self.replica.position) < stop:
-            del spent[-1:]  # one at a time, so that the allocator reuses the memory instead of giving it back
-            self._entries, self._buffers = [], {}
-            self.replica.play(self)
-            self._tapes.append(Tape(step, before, before := self._point(), self._entries))
+        with self.replica.readings:
+            while (step := self.replica.position) < stop:
+                del spent[-1:]  # one at a time, so that the allocator reuses the memory instead of giving it back
+                self._entries, self._buffers = [], {}
+                self.replica.play(self)
+                self._tapes.append(Tape(step, before, before := self._point(), self._entries))
         spent.clear()
         return self._tapes
 
@@ -107,9 +112,11 @@ class Taper(Observer):
                 self._entries.append(Ran(event, self._buffers[id(event)]))
             case Clip():
                 gradients = self.replica.gradients_of(event.parameters)
-                factor = clip_factor(event, gradients)
-                wanted = gradients if self.routes is None and factor < 1 else {}
-                self._entries.append(Clipped(event, factor, {name: clone(g).to_dense() for name, g in wanted.items()}))
+                wanted = gradients if self.routes is None else {}
+                self._entries.append(entry := Clipped(event, {name: clone(g).to_dense() for name, g in wanted.items()}))
+                self.replica.readings.later(
+                    clip_factor(event, gradients).to(self.replica.device)[None], entry.set_factor
+                )
             case Update():
                 self._entries.append(
                     Moved(event.optimizer, {move.name: self.keep(move) for move in self.replica.moves(event)})
@@ -132,28 +139,28 @@ class Taper(Observer):
         return Point(parts.copy_parameters(self.replica.recording.trained), parts.copy_buffers())
 
 
-def clip_factor(event: Clip, gradients: dict[str, Tensor]) -> float:
+def clip_factor(event: Clip, gradients: dict[str, Tensor]) -> Tensor:
     norm = nn.utils.get_total_norm(list(gradients.values()), event.norm_type)
-    return min(1.0, float(event.max_norm / (norm + 1e-6)))
+    return (event.max_norm / (norm + 1e-6)).nan_to_num(1.0).clamp(max=1)
 
 
-def backwards(taper: Taper, *, tapes: int, snapshots: int, spill: bool) -> Iterator[Tape]:
-    """The run's tapes, last first, holding at most that many tapes and snapshots at a time.
+def backwards(taper: Taper, *, tapes: int, snapshots: int, spill: bool) -> Iterator[list[Tape]]:
+    """The run's tapes in stretches, the last stretch first, holding at most that many tapes and snapshots at a time.
 
     The consumer may move the replica: each replay starts from a checkpoint or a snapshot. With ``spill``, snapshots
     are kept in temporary files.
     """
     replica = taper.replica
 
-    def unwind(go_to_start: Callable[[], None], start: int, end: int, spare: int) -> Iterator[Tape]:
+    def unwind(go_to_start: Callable[[], None], start: int, end: int, spare: int) -> Iterator[list[Tape]]:
         while end - start > tapes:
             # Half of the spare snapshots cut this stretch, and leave the other half to its pieces.
-            pieces = min(ceil((end - start) / tapes), ceil(spare / 2) + 1)
+            pieces = min(math.ceil((end - start) / tapes), math.ceil(spare / 2) + 1)
             cuts = [start + (end - start) * piece // pieces for piece in range(1, pieces)]
             go_to_start()
             if not cuts:
                 replica.advance(end := end - tapes)
-                yield from reversed(taper.run(end + tapes))
+                yield taper.run(end + tapes)
                 continue
             held: list[tuple[int, Callable[[], State]]] = []
             for cut in cuts:
@@ -164,7 +171,7 @@ def backwards(taper: Taper, *, tapes: int, snapshots: int, spill: bool) -> Itera
                 yield from unwind(lambda: replica.restore(state(), cut), cut, end, spare - len(held) - 1)  # noqa: B023
                 end = cut
         go_to_start()
-        yield from reversed(taper.run(end))
+        yield taper.run(end)
 
     for start, end in reversed(list(pairwise(replica.recording.bounds))):
         yield from unwind(lambda: replica.seek(start), start, end, snapshots)  # noqa: B023

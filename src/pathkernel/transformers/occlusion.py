@@ -1,18 +1,16 @@
 """Which of its tokens an example's contribution to a classifier rests on, found by hiding each in turn."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from pathkernel.attribution.blocks import in_blocks
-from pathkernel.attribution.shares import ShareSweep
+from pathkernel.attribution.shares import Question
+from pathkernel.attribution.tokens import TokenSweep
 from pathkernel.batches import Batch, take
 from pathkernel.gradients import ExampleGradients
 from pathkernel.path.events import Id
 from pathkernel.path.queries import Queries
-from pathkernel.path.sweep import Plan
 from pathkernel.path.tape import Point, Tape, Taught
 
 MOST_SPANS = 32  # a longer text is hidden a few tokens at a time, which bounds the passes that it takes
@@ -24,28 +22,16 @@ def occlusion_scores(queries: Queries, budget: int, markers: Sequence[int], ids:
     The path and the loss's derivative stay as they were, so only the example's likeness to the query changes.
     Otherwise hiding a telling word would raise the loss, and with it the contribution. ``markers`` are never hidden.
     """
-    replica = queries.replica
-    replica.recording.columns(ids)
-
-    def work(block: Queries, advance: Callable[[], None]) -> dict[str, Tensor]:
-        sweep = _OcclusionSweep(block, ids, markers)
-        sweep.run(plan, advance)
-        return {repr(id_): scores for id_, scores in sweep.scores.items()}
-
-    with replica.working():
-        replica.evaluate()
-        plan = Plan.make(replica, budget, queries.count, ShareSweep.bytes_for_each_query(queries), layerwise=True)
-        found = in_blocks(f"Scoring the tokens of {len(ids)} examples", queries, plan, work)
-    return {id_: found[repr(id_)] for id_ in ids}
+    with queries.replica.working():
+        queries.replica.evaluate()
+        return _OcclusionSweep.answer(Question.of(queries, budget), ids, markers=markers)
 
 
-class _OcclusionSweep(ShareSweep):
-    def __init__(self, queries: Queries, ids: list[Id], markers: Sequence[int]) -> None:
-        super().__init__(queries)
-        self.routes = None  # the recorded batches' own gradients are not needed
+class _OcclusionSweep(TokenSweep):
+    def __init__(self, queries: Queries, confined: Collection[str], ids: list[Id], markers: Sequence[int]) -> None:
+        super().__init__(queries, confined, ids)
         self._gradients_of = ExampleGradients(self.parameters)
         self._markers = torch.tensor(markers, dtype=torch.long, device=self.replica.device)
-        self.scores = {id_: torch.zeros(self.count, 0, dtype=torch.float64) for id_ in ids}
 
     def score(self, tape: Tape, entry: Taught) -> None:
         ids = entry.forward.ids or []
@@ -53,10 +39,7 @@ class _OcclusionSweep(ShareSweep):
             self.stand_at(Point(tape.before.parameters, entry.buffers))
             self.replica.evaluate()  # dropout would differ between the versions of the text
             example = _trimmed(take(entry.forward.batch(), [row], len(ids)))
-            found = (self._by_token(example, len(ids)) * entry.weights[row]).cpu()
-            so_far = self.scores[ids[row]]
-            width = max(so_far.shape[1], found.shape[1])
-            self.scores[ids[row]] = sum(F.pad(part, (0, width - part.shape[1])) for part in (so_far, found))  # type: ignore[assignment]
+            self.add(ids[row], self._by_token(example, len(ids)) * entry.weights[row])
 
     def _by_token(self, example: Batch, batch_size: int) -> Tensor:
         losses, logits = self.replica.loss(self.replica.model, example)
