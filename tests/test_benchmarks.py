@@ -52,8 +52,8 @@ def test_floors_are_those_worked_by_hand():
     held = weights - 5 * 7 + 7
     queries = 9 * (2 * forward + backward - 2 * (weights - held))
     assert replace(work, adaptive=False).explain(ARITHMETIC_ONLY, 9) == 20 * (replay + queries + 2 * 9 * 4 * held)
-    assert work.effects(ARITHMETIC_ONLY, 9) == 20 * (replay + 2 * 9 * 4 * backward)
-    assert work.similar(ARITHMETIC_ONLY, 9) == 10 * 40 * (backward + 9 * 44)
+    assert work.effects(ARITHMETIC_ONLY, 9) == pytest.approx(20 * replay + 19 * 2 * 9 * 4 * backward)
+    assert work.similar(ARITHMETIC_ONLY, 9) == 10 * 40 * (backward + 9 * 2 * (5 * 7 + 7 * 3))
     slow_memory = Machine({torch.float32: float("inf")}, {1: 8.0, 2000: 2.0, 3000: 1.0})
     assert work.explain(slow_memory, 9) == 20 * 2 * (4 * 9 * weights) / 2.0
 

@@ -48,16 +48,20 @@ class Passes:
             any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules()),
         )
 
-    def pair(self, outputs=1):
-        """FLOPs for the dot product of two examples' gradients: from the formed gradients, or from their factors."""
-        return 2 * sum(min(outputs * a * b, positions**2 * (a + outputs * b)) for a, b, positions in self.layers)
+    def pair(self, outputs=1, *, weighted=False):
+        """FLOPs for the dot product of two examples' gradients: from the formed gradients, or from their factors.
 
-    def gram(self, examples, outputs=1):
+        The factors do not help where each element is `weighted` by itself, as under Adam.
+        """
+        orders = [(outputs * a * b, positions**2 * (a + outputs * b)) for a, b, positions in self.layers]
+        return 2 * sum(formed if weighted else min(formed, factored) for formed, factored in orders)
+
+    def gram(self, examples, outputs=1, *, weighted=False):
         """FLOPs for a symmetric tangent kernel.
 
         Here and below, `backward` alone stands for a forward pass and a backward one that forms no weight gradient.
         """
-        return examples * self.backward + examples**2 / 2 * self.pair(outputs)
+        return examples * self.backward + examples**2 / 2 * self.pair(outputs, weighted=weighted)
 
 
 @dataclass(frozen=True)
@@ -96,10 +100,11 @@ class Work:
         """A Gauss-Newton product for each query: by two passes, or from the batch's Jacobian, formed once."""
         example, free = self.example, max(1, self.example.logits - 1)
         orders = 2 * queries * example.backward, free * (example.backward + 4 * queries * example.parameters)
-        return self._sweep(machine, self.batch * min(orders), queries * example.parameters)
+        share = 1 - 1 / self.steps  # nothing comes before the first step, so it needs no product
+        return self._sweep(machine, share * self.batch * min(orders), queries * example.parameters)
 
     def similar(self, machine, queries):
-        flops = self.examples * (self.example.backward + queries * self.example.pair())
+        flops = self.examples * (self.example.backward + queries * self.example.pair(weighted=self.adaptive))
         return machine.arithmetic(min(PATH_STEPS, self.steps) * flops)
 
     def audit(self, machine, queries=0):

@@ -89,7 +89,7 @@ def path(options):
         with TemporaryDirectory() as folder:
             job.fit(folder, nullcontext())
             (timing,) = measure({"ours": gram_case(partial(path_kernel, job, folder), x)}, options.patience).values()
-        floor = machine().arithmetic(PATH_STEPS * work.example.gram(len(x)))
+        floor = machine().arithmetic(PATH_STEPS * work.example.gram(len(x), weighted=work.adaptive))
         yield Row(f"{job.name}: `path_kernel`, 1 output", f"{work.steps} steps, {len(x):,} inputs", timing, floor)
 
 

@@ -62,7 +62,7 @@ def bytes_in(folder):
 
 
 def size_of(work):
-    return f"{work.steps:,} steps, {work.examples:,} examples"
+    return f"{work.steps:,} step{'s' * (work.steps != 1)}, {work.examples:,} examples"
 
 
 @dataclass(frozen=True)

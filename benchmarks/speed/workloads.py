@@ -104,7 +104,8 @@ def gpt(options):
     stages = [
         Stage(None, 4, [explain(1, 2.5), explain(64, 4), RETRAIN]),
         Stage(12, 2, [effects(1), effects(8), similar(64)], [MAGIC({effects(1): None, effects(8): 2})]),
-        Stage(2, 0, [explain(1000), effects(64)]),
+        Stage(2, 0, [effects(64)]),
+        Stage(1, 0, [explain(1000)]),
     ]
     return {"gpt": partial(staged, partial(workloads.gpt, options.data), stages, record_target=1.1)}
 
@@ -118,7 +119,7 @@ def resnet(options):
         Stage(None, 4, [explain(1), RETRAIN, AUDIT]),
         Stage(8, 0, [effects(1), similar(64)]),
         Stage(4, 0, [explain(64)]),
-        Stage(1, 0, [explain(1000), effects(64)]),
+        Stage(2, 0, [explain(1000), effects(64)]),
     ]
     return {"resnet": partial(staged, make, stages, record_target=1.1)}
 
