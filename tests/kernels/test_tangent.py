@@ -3,8 +3,10 @@ import torch
 from torch import nn
 
 from pathkernel.errors import PathKernelError
+from pathkernel.gradients import layers
 from pathkernel.gradients.factors import Lookup
 from pathkernel.kernels import tangent_kernel
+from pathkernel.kernels.tangent import TangentKernel
 from tests.kernels.naive import Lambda, jacobian, mlp
 
 
@@ -30,6 +32,22 @@ MODELS = {
             nn.Linear(16, 3),
         ),
         torch.randn(7, 2, 6, 6),
+    ),
+    "wide cnn": lambda: (
+        nn.Sequential(
+            *(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Conv2d(8, 32, (2, 3), stride=(1, 2), padding=(2, 1), dilation=(2, 1)), nn.ReLU()),
+            *(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(128, 2)),
+        ),
+        torch.randn(7, 3, 12, 14),
+    ),
+    "cnn that calls view": lambda: (
+        Lambda(lambda conv, head, x: head(conv(x).view(len(x), -1).tanh()), nn.Conv2d(2, 3, 3), nn.Linear(12, 2)),
+        torch.randn(7, 2, 4, 4),
+    ),
+    "frames": lambda: (
+        Lambda(lambda conv, x: conv(x.flatten(0, 1)).tanh().view(len(x), 2, -1).sum(2), nn.Conv2d(2, 3, 3)),
+        torch.randn(7, 2, 2, 5, 5),
     ),
     "short sequences": lambda: (
         Lambda(lambda net, x: net(x).sum(1), mlp(torch.tanh, width=32, outputs=2)),
@@ -60,6 +78,20 @@ def test_equals_products_of_naive_jacobians(name, memory):
         torch.testing.assert_close(kernels[output](x), expected)
         torch.testing.assert_close(kernels[output](x, x[:2]), expected[:, : 2 * len(features) // len(x)])
         torch.testing.assert_close(kernels[output].diagonal(x), expected.diagonal())
+
+
+@pytest.mark.parametrize("name", ["mlp", "wide cnn"])
+def test_an_elementwise_metric_gives_the_naive_products_in_large_blocks(name, monkeypatch):
+    monkeypatch.setattr(layers, "_PATCHES_AT_ONCE", 2**15)
+    model, x = MODELS[name]()
+    model, x = model.double(), torch.randn(150, *x.shape[1:], dtype=torch.float64)
+    metrics = {name: torch.rand_like(value) for name, value in model.named_parameters()}
+    rows = jacobian(model, model(x))[:, 0]
+    expected = rows * torch.cat([metric.flatten() for metric in metrics.values()]) @ rows.T
+    kernel = TangentKernel(model, metrics, 0, None)
+    torch.testing.assert_close(kernel(x), expected)
+    torch.testing.assert_close(kernel(x, x[:70]), expected[:, :70])
+    torch.testing.assert_close(kernel.diagonal(x), expected.diagonal())
 
 
 def test_the_output_can_be_any_function_of_a_batch():

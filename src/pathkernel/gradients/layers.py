@@ -6,6 +6,7 @@ Reading the graph instead of hooking modules sees every use of a weight: tied, f
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,10 @@ Node = Any  # autograd's node classes are made at run time, with an attribute `_
 Sizes = Sequence[int]
 Group = Callable[[Tensor, int], Tensor]
 """``group(tensor, k)`` sorts the rows in the first k dimensions by example: ``(B, rows each, *other dimensions)``."""
+
+_FEW_CHANNELS = 8  # too few to fill a vector register
+_MANY_FILTERS = 32  # enough to repay copying the patches that they share
+_PATCHES_AT_ONCE = 2**19  # numbers; more would leave the cache before they are multiplied
 
 
 @dataclass(frozen=True)
@@ -98,12 +103,16 @@ def _convolution(node: Node) -> Iterator[Use]:
         geometry = node._saved_stride, node._saved_padding, node._saved_dilation
         positions, (height, width) = math.prod(delta.shape[2:]), weight.flatten(1).shape
         plain = groups == 1 and not node._saved_transposed and inputs.ndim == 4
-        # Patches serve a wide layer on a small image, and a single channel, which makes a poor group.
-        if plain and (inputs.shape[1] == 1 or 4 * positions * (height + width) < height * width):
-            patches = _patches(inputs, weight.shape[2:], *geometry)
-            left, right = (group(part.mT, 1).flatten(1, 2) for part in (delta.flatten(2), patches))
-            factors = Outer(left, right, weight.shape)
-            return factors if positions * (height + width) < height * width else Dense(factors.dense())
+        if plain:
+            images, deltas = group(inputs, 1), group(delta, 1)
+            windows = partial(_windows, size=weight.shape[2:], geometry=geometry)
+            if 4 * positions * (height + width) < height * width:  # a wide layer on a small image
+                patches = _patches(windows(images.flatten(0, 1))).mT.reshape(len(images), -1, width)
+                return Outer(deltas.flatten(3).mT.flatten(1, 2), patches, weight.shape)
+            # Few channels make a poor group below, and channels-last images would have to be rearranged for it.
+            if inputs.shape[1] < _FEW_CHANNELS or (inputs.stride(1) == 1 and height >= _MANY_FILTERS):
+                values = _from_windows(images.flatten(0, 1), deltas.flatten(0, 1), windows, weight.shape)
+                return Dense(_total(values.unflatten(0, images.shape[:2])))
         # One convolution in which each row of the batch is a group of channels.
         rows = len(inputs)
         _, values, _ = torch.ops.aten.convolution_backward(
@@ -123,13 +132,32 @@ def _convolution(node: Node) -> Iterator[Use]:
     yield Use(2, output_shape(node)[0], _channel_sums)
 
 
-def _patches(images: Tensor, size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes) -> Tensor:
-    """What ``F.unfold`` gives, by one strided copy, which is faster."""
-    stride, padding, dilation = ((*each, *each)[-2:] for each in (stride, padding, dilation))
-    windows = F.pad(images, (padding[1], padding[1], padding[0], padding[0])).contiguous()
+def _windows(images: Tensor, size: Sizes, geometry: Sequence[Sizes]) -> Tensor:
+    """A view ``(B, channels, *positions, *size)`` of what the filter meets. Copying it is faster than ``F.unfold``."""
+    stride, padding, dilation = ((*each, *each)[-2:] for each in geometry)
+    windows = F.pad(images, (padding[1], padding[1], padding[0], padding[0]))
     for axis in range(2):
         windows = windows.unfold(2 + axis, dilation[axis] * (size[axis] - 1) + 1, stride[axis])[..., :: dilation[axis]]
-    return windows.permute(0, 1, 4, 5, 2, 3).flatten(1, 3).flatten(2)
+    return windows
+
+
+def _patches(windows: Tensor) -> Tensor:
+    """``(B, weights in a filter, positions)``."""
+    return windows.permute(0, 1, 4, 5, 2, 3).contiguous().flatten(1, 3).flatten(2)
+
+
+def _from_windows(images: Tensor, deltas: Tensor, windows: Callable[[Tensor], Tensor], shape: torch.Size) -> Tensor:
+    """Each image's gradient of a convolution's weight. The patches are copied in the order that has the longer runs."""
+    planar = shape[1] < _FEW_CHANNELS
+    filters, length = shape[0], shape[1:].numel()
+    values = images.new_empty(len(images), *((length, filters) if planar else (filters, length)))
+    count = max(1, _PATCHES_AT_ONCE // (length * deltas[0, 0].numel())) if images.is_cpu else len(images)
+    for image, delta, out in zip(images.split(count), deltas.flatten(2).split(count), values.split(count), strict=True):
+        if planar:
+            torch.bmm(_patches(windows(image.contiguous())), delta.mT, out=out)
+        else:
+            torch.bmm(delta, windows(image).permute(0, 2, 3, 4, 5, 1).reshape(len(image), -1, length), out=out)
+    return values.mT.contiguous().view(-1, *shape) if planar else values.unflatten(2, (*shape[2:], -1)).movedim(4, 2)
 
 
 def _embedding(node: Node) -> Iterator[Use]:

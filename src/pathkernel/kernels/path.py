@@ -67,10 +67,14 @@ class PathKernel(Kernel):
         return torch.stack([term.diagonal(a) for term in self.terms()]).sum(0)
 
     def _replay(self, replica: Replica) -> Iterator[TangentKernel]:
+        previous = None
         for model, weight in zip(models_at(replica, list(self.stops)), self.stops.values(), strict=True):
             with replica.working():
                 replica.play(found := StepMetrics(replica, weight))
-            yield TangentKernel(model, found.metrics, self._output, self._working_memory)
+            term = TangentKernel(model, found.metrics, self._output, self._working_memory)
+            if previous is not None:
+                term.reuse_routes(previous)
+            yield (previous := term)
 
 
 def _stops(recording: Recording, stretch: range) -> list[tuple[int, int]]:

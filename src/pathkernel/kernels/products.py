@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,6 +14,9 @@ from pathkernel.gradients import Gradient, Metric, inner_products
 from pathkernel.gradients.factors import Dense, Lookup, Outer
 
 _SMALL = 4096  # numbers in a parameter whose C gradients cost less to join than to multiply one by one
+_CACHED = 2**19  # numbers that are squared at once
+_STRIP = 64  # the fewest rows that a matrix product takes at full speed
+_UNITS_AT_ONCE = 256  # their weighted inputs stay in the cache
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Jacobians:
     def squared_norms(self) -> Tensor:
         total = self.zero.new_zeros(self.size, self.outputs)
         for name, gradients in self.gradients.items():
-            total += torch.stack([gradient.squared_norms(self.metrics[name]) for gradient in gradients], 1)
+            total += torch.stack([_squared_norms(gradient, self.metrics[name]) for gradient in gradients], 1)
         return total.flatten() if self.full else total.sum(1)
 
     def bytes_held(self) -> int:
@@ -87,7 +91,7 @@ class Jacobians:
             return
         for i, gradient in enumerate(ours):
             for j in range(self.outputs) if self.full else [i]:
-                blocks[:, i % span, :, j % span] += gradient.gram(theirs[j], metric)
+                blocks[:, i % span, :, j % span] += _gram(gradient, theirs[j], metric)
 
     def _join(self, each_output: list[Tensor]) -> Tensor:
         joined = each_output[0][:, None] if len(each_output) == 1 else torch.stack(each_output, 1)
@@ -99,6 +103,67 @@ def for_many_products(gradient: Gradient, metric: Metric) -> Gradient:
     if isinstance(gradient, Outer) and not isinstance(metric, Tensor) and gradient.cheaper_as_factors(gradient):
         return gradient
     return gradient.reusable()
+
+
+def _gram(a: Gradient, b: Gradient, metric: Metric) -> Tensor:
+    """``a.gram(b, metric)``, without the products that are known to be repeats or zeros."""
+    if isinstance(a, Dense) and isinstance(b, Dense):
+        order = _memory_order(b)
+        left, right, metric = _flat(a.values, order), _flat(b.values, order), _flat_metric(metric, order)
+        return _upper_half_mirrored(left, metric) if a is b else _weighted_products(left, right, metric)
+    rank_one = isinstance(a, Outer) and isinstance(b, Outer) and a.rank == b.rank == 1
+    if rank_one and isinstance(metric, Tensor) and metric.is_cpu:
+        return _by_active_units(cast(Outer, a), cast(Outer, b), metric)
+    return a.gram(b, metric)
+
+
+def _squared_norms(gradient: Gradient, metric: Metric) -> Tensor:
+    if not (isinstance(gradient, Dense) and gradient.values.is_cpu):
+        return gradient.squared_norms(metric)
+    order = _memory_order(gradient)
+    values, metric = _flat(gradient.values, order), _flat_metric(metric, order)
+    return torch.cat([Dense(part).squared_norms(metric) for part in values.split(max(1, _CACHED // values.shape[1]))])
+
+
+def _memory_order(gradient: Dense) -> list[int]:
+    """A channels-last convolution's gradients are multiplied as they lie, which saves rearranging them."""
+    return sorted(range(1, gradient.values.ndim), key=gradient.values.stride, reverse=True)
+
+
+def _flat(values: Tensor, order: list[int]) -> Tensor:
+    return values.permute(0, *order).reshape(len(values), -1)
+
+
+def _flat_metric(metric: Metric, order: list[int]) -> Metric:
+    return _flat(metric[None], order)[0] if isinstance(metric, Tensor) else metric
+
+
+def _weighted_products(few: Tensor, many: Tensor, metric: Metric) -> Tensor:
+    """The second factor of a product gets repacked, so that is the smaller one."""
+    if isinstance(metric, Tensor):
+        return inner_products(many, few * metric).T
+    return inner_products(many, few).T * metric
+
+
+def _upper_half_mirrored(values: Tensor, metric: Metric) -> Tensor:
+    total = values.new_empty(len(values), len(values))
+    for start in range(0, len(values), _STRIP):
+        rows = slice(start, start + _STRIP)
+        strip = _weighted_products(values[rows], values[start:], metric)
+        total[rows, start:], total[start:, rows] = strip, strip.T
+    return total
+
+
+def _by_active_units(a: Outer, b: Outer, metric: Tensor) -> Tensor:
+    """For a linear layer, each of whose units has its own row of the metric. ReLU leaves about half of them idle."""
+    deltas, inputs, metric = a.left[:, 0], a.right[:, 0], metric.reshape(a.left.shape[2], -1)
+    their_deltas, their_inputs = b.left[:, 0].T.contiguous(), b.right[:, 0].contiguous()
+    total = deltas.new_zeros(len(deltas), len(their_inputs))
+    for active in deltas.nonzero().split(_UNITS_AT_ONCE):
+        rows, units = active.T
+        products = inner_products(inputs.index_select(0, rows).mul_(metric.index_select(0, units)), their_inputs)
+        total.index_add_(0, rows, products.mul_(their_deltas.index_select(0, units)).mul_(deltas[rows, units, None]))
+    return total
 
 
 def _as_linear_layer(gradients: list[Gradient]) -> tuple[list[Tensor], Tensor] | None:

@@ -1,5 +1,6 @@
 """The tangent kernel: the dot product of two examples' parameter gradients."""
 
+import copy
 from collections.abc import Callable, Hashable, Mapping
 from numbers import Integral
 from typing import Any, Literal
@@ -13,7 +14,7 @@ from pathkernel.errors import PathKernelError
 from pathkernel.gradients import ExampleGradients, Metric, working_dtype
 from pathkernel.kernels.base import Kernel
 from pathkernel.kernels.blocks import Blocks, fit
-from pathkernel.kernels.calling import adopt, call_on_any, snapshot
+from pathkernel.kernels.calling import adopt, call_on_any, channels_last, is_image, snapshot
 from pathkernel.kernels.products import Jacobians, for_many_products
 
 Output = Literal["trace", "full"] | int | Callable[[Any, Batch], Tensor]
@@ -62,6 +63,11 @@ class TangentKernel(Kernel):
         self._gradients = ExampleGradients({name: value for name, value in model.named_parameters() if name in metrics})
         self._costs: dict[Hashable, tuple[int, int, int, int]] = {}
 
+    def reuse_routes(self, other: "TangentKernel") -> None:
+        """Skips probing the model again, where ``other`` has the same one at another step."""
+        parameters, self._gradients = self._gradients.parameters, copy.copy(other._gradients)
+        self._gradients.parameters = parameters
+
     def __repr__(self) -> str:
         return f"tangent_kernel({type(self._model).__name__})"
 
@@ -69,14 +75,16 @@ class TangentKernel(Kernel):
         return self.blocks(a, b).gram(a, b)
 
     def _diagonal(self, a: Batch) -> Tensor:
-        return torch.cat([self.jacobians(part).squared_norms.cpu() for part in self.blocks(a).batches(a)])
+        blocks = self.blocks(a)
+        return torch.cat([blocks.embed(part).squared_norms.cpu() for part in blocks.batches(a)])
 
     def blocks(self, *batches: Batch | None) -> Blocks[Jacobians]:
         """Blocks that suit all of ``batches``."""
-        costs = [self._cost(take(batch, slice(3))) for batch in batches if batch is not None]
-        per_example, per_pair, most, outputs = zip(*costs, strict=True)
+        samples = [take(batch, slice(3)) for batch in batches if batch is not None]
+        per_example, per_pair, most, outputs = zip(*map(self._cost, samples), strict=True)
         rows, held = fit(self.memory, per_example=max(per_example), per_pair=max(per_pair), most=min(most))
-        return Blocks(self.jacobians, Jacobians.gram, rows, held, outputs[0])
+        arrange = channels_last if all(map(self._gains_from_channels_last, samples)) else lambda batch: batch
+        return Blocks(lambda batch: self.jacobians(arrange(batch)), Jacobians.gram, rows, held, outputs[0])
 
     def jacobians(self, batch: Batch) -> Jacobians:
         with torch.inference_mode(False), torch.enable_grad():
@@ -110,6 +118,19 @@ class TangentKernel(Kernel):
             raise PathKernelError(f"output is {self._output}, but the model has {values.shape[1]}. Count from 0.")
         return values[:, self._output, None]
 
+    def _gains_from_channels_last(self, sample: Batch) -> bool:
+        """Whether there are images, and the model takes them in that layout. One that calls ``view`` may not."""
+        if not (self._like.is_cpu and any(map(is_image, leaves(sample)))):
+            return False
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                expected, found = self._values(sample), self._values(channels_last(sample))
+                torch.autograd.grad(found.sum(), list(self._gradients.parameters.values()), allow_unused=True)
+        except Exception:  # the model took the plain layout already
+            return False
+        tolerance = torch.finfo(found.dtype).eps ** 0.5
+        return torch.allclose(expected, found, rtol=tolerance, atol=tolerance)
+
     def _cost(self, sample: Batch) -> tuple[int, int, int, int]:
         """Bytes for each example and each pair, the most rows worth a block, and the result's rows for an example."""
         key = tuple(leaf.shape[1:] for leaf in leaves(sample) if isinstance(leaf, Tensor))
@@ -120,7 +141,8 @@ class TangentKernel(Kernel):
                 general = self._gradients.layerwise(values, torch.ones_like(values)).rest
             formed, paired = (count * found.zero.element_size() for count in found.numbers_at_work())
             each = (found.bytes_held() + 2 * saved * (_ROWS_WITHOUT_RULES if general else 1)) // found.size + formed
-            most = _ROWS_WITHOUT_RULES if general else min(_ROWS, max(64, _CACHED * found.size // (saved + 1)))
+            cached = _CACHED * found.size // (saved + 1)
+            most = _ROWS_WITHOUT_RULES if general else min(_ROWS, max(64, cached - cached % 8))
             self._costs[key] = each + 1, paired, most, found.rows // found.size
         return self._costs[key]
 
