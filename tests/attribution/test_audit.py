@@ -11,6 +11,7 @@ from sklearn.metrics import average_precision_score, f1_score
 from torch import nn
 
 import pathkernel as pk
+from pathkernel.attribution.audit_neighbours import largest
 from pathkernel.attribution.audit_scores import mistake_rates, outvoted_count
 from pathkernel.batches import take
 from tests.training import Job
@@ -253,6 +254,17 @@ def test_the_answer_depends_on_neither_the_budget_nor_the_callers_generator(tmp_
     with torch.no_grad():
         pd.testing.assert_frame_equal(pk.load(tmp_path / "run", model, cross_entropy, memory=1).audit(), first)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("width", [12, 1003])
+@pytest.mark.parametrize(
+    "spoil", [torch.clone, torch.zeros_like, lambda x: x.round(decimals=1), lambda x: x.where(x < 3, torch.nan)]
+)
+def test_the_largest_values_are_those_of_topk(width, spoil):
+    values = spoil(torch.randn(40, width))
+    columns = largest(values, 10)
+    torch.testing.assert_close(values.gather(1, columns), values.topk(10).values, rtol=0, atol=0, equal_nan=True)
+    assert all(len(set(row)) == 10 for row in columns.tolist())
 
 
 def test_mistake_rates_pool_uniform_noise_and_keep_pairs_apart():

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from pathkernel.attribution.audit_history import FirstBatches, Visits
+from pathkernel.attribution.audit_history import Visits, stated_labels
+from pathkernel.attribution.audit_neighbours import nearest
 from pathkernel.attribution.audit_outputs import PROBE, Outputs, are_probabilities, as_logits, classes_in
 from pathkernel.attribution.audit_scores import VOTERS, class_doubts, loss_doubts, mean_by
 from pathkernel.attribution.audit_table import Audit
 from pathkernel.errors import PathKernelError
+from pathkernel.kernels.first_views import FirstViews
+from pathkernel.path.events import Id
 from pathkernel.path.replay import Replica
 from pathkernel.path.writer import FIRST_INTERVAL
 from pathkernel.progress import progress
@@ -48,15 +50,17 @@ def audit(replica: Replica, budget: int) -> Audit:
     recording = replica.recording
     if not recording.ids:
         raise PathKernelError("This run trained on no example. Call rec.loss, backward and step inside `with`.")
-    views, visits = FirstBatches(recording, budget // 2), Visits.of(recording)
+    views, visits = FirstViews(recording, budget // 2), Visits.of(recording)
     # About one pass over the data for each epoch keeps the audit well below the cost of training.
     count = min(max(math.ceil(len(visits.losses) / len(recording.ids)), 2), MOST_CHECKPOINTS)
     # These steps usually have a checkpoint. Where it was thinned they are replayed, so the budget changes nothing.
     points = visits.learning_points([*range(FIRST_INTERVAL, recording.steps, FIRST_INTERVAL), recording.steps], count)
     with progress("Auditing", len(points) + 1) as advance:
-        found = examine(Outputs(replica, views), views.labels, visits, points, advance)
+        found = examine(Outputs(replica, views), stated_labels(views), visits, points, advance)
     ids = recording.ids
-    evidence = [tuple(ids[other] for other in found.evidence.get(column, ())) for column in range(len(ids))]
+    evidence: list[tuple[Id, ...]] = [()] * len(ids)
+    for column, others in found.evidence.items():
+        evidence[column] = tuple(ids[other] for other in others)
     columns = {"label": found.labels, "suggested": found.suggested, "score": found.scores.double().numpy()}
     return Audit.of(recording, found.method, columns | {"flagged": found.flagged.numpy(), "evidence": evidence})
 
@@ -141,15 +145,3 @@ def contradicting(features: Tensor, wanted: Tensor, asked: Tensor, offered: Tens
         count = min(EVIDENCE, len(candidates) - int(torch.isin(rows, candidates).any()))
         evidence |= zip(rows.tolist(), nearest(features, rows, candidates, count).tolist(), strict=True)
     return evidence
-
-
-def nearest(features: Tensor, rows: Tensor, candidates: Tensor, count: int) -> Tensor:
-    """For each of ``rows``, the ``count`` most similar among ``candidates``, other than itself."""
-    others, found = features[candidates], []
-    place = torch.full((len(features),), -1).index_put_((candidates,), torch.arange(len(candidates)))
-    for block in rows.split(256):
-        similarity = F.linear(features[block], others)
-        among = (place[block] >= 0).nonzero()[:, 0]
-        similarity[among, place[block[among]]] = -torch.inf
-        found.append(candidates[similarity.topk(count).indices])
-    return torch.cat(found)

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pathkernel.attribution.audit_history import FirstBatches
-from pathkernel.batches import Batch, leaves, map_leaves
+from pathkernel.batches import Batch, copy_batch, leaves, map_leaves
 from pathkernel.errors import PathKernelError
+from pathkernel.kernels.first_views import FirstViews
 from pathkernel.path.replay import Replica, losses_of
 
 PROBE = 0.5  # valid as a logit, a probability and a regression value
@@ -33,7 +33,7 @@ def has_rows(value: Any, size: int) -> bool:
 class Outputs:
     """Outputs are what the loss returns beside the losses or, failing that, what the model returns."""
 
-    def __init__(self, replica: Replica, views: FirstBatches) -> None:
+    def __init__(self, replica: Replica, views: FirstViews) -> None:
         self._replica, self._views = replica, views
         self._source = 0
 
@@ -98,7 +98,7 @@ class Outputs:
         with self._replica.model.register_forward_hook(note):
             for batch, size in self._views:
                 returned.clear()
-                result = self._replica.loss(self._replica.model, batch)
+                result = self._replica.loss(self._replica.model, copy_batch(batch))
                 beside = result[1:] if isinstance(result, tuple | list) else ()
                 yield losses_of(result), [logits_in(found[0]) if found else None for found in (beside, returned)], size
 

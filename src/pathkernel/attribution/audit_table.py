@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from pathkernel.attribution.audit_history import FirstBatches
 from pathkernel.errors import PathKernelError
+from pathkernel.kernels.first_views import FirstViews
 from pathkernel.path.recording import Recording
 from pathkernel.report import Doubts, Render, view, write_audit
 from pathkernel.report.views import label_text
@@ -52,15 +52,15 @@ class Audit(pd.DataFrame):
         if not self._is_whole():
             raise PathKernelError("This audit has lost rows or columns. Call run.audit() again, and report that.")
         render, classes = render or self._recording.render, self._recording.classes if classes is None else classes
-        views = FirstBatches(self._recording)
+        views = FirstViews(self._recording)
         # In the order of the recorded batches, so that each is read once.
-        table = self.loc[[self._recording.ids[column] for column in views.rows.argsort().tolist()]]
+        table = self.loc[[self._recording.ids[column] for column in views.columns.tolist()]]
         labels, suggested = (
             [label_text(value, classes) for value in table[name]] if table[name].notna().any() else None
             for name in ("label", "suggested")
         )
         doubts = Doubts(list(table.index), table["score"], table["flagged"], labels, suggested, list(table["evidence"]))
-        examples = views.examples()
+        examples = views.singly()
         return write_audit(path, doubts, lambda _: view(next(examples), render, classes=classes), notes=[self._method])
 
     def __repr__(self) -> str:

@@ -107,9 +107,10 @@ class _Cosines:
 
     def __init__(self, replica: Replica, queries: Batch | None, output: Output | None, steps: int, budget: int) -> None:
         recording = replica.recording
-        self._kernel = PathKernel(replica, output, steps, max(1, budget // 2))
-        self._training = FirstViews(recording)
-        asked = _checked(replica, self._training.sample if queries is None else queries, output)
+        self._kernel = PathKernel(replica, output, steps, max(1, 3 * budget // 8))
+        views = FirstViews(recording, budget // 8)
+        self._columns, (self._training, self._training_sample) = views.columns, views.joined()
+        asked = _checked(replica, self._training_sample if queries is None else queries, output)
         self._sample = take(asked.batch, slice(3), asked.count)
         self._queries = None if queries is None else Examples.of(asked.batch)
         self.query: Callable[[int], Batch] = partial(_example, replica) if queries is None else one_query(asked)
@@ -134,7 +135,7 @@ class _Cosines:
 
     def _bands(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Row numbers and their cosines, both in the order of the result."""
-        count, columns = self.shape[0], self._training.columns
+        count, columns = self.shape[0], self._columns
         rows, starts = columns if self._queries is None else torch.arange(count), range(0, count, self.band)
         with progress("Comparing examples", len(starts) * len(self._kernel.stops)) as advance:
             for start in starts:
@@ -142,12 +143,12 @@ class _Cosines:
                 yield rows[span], self._band(span, advance)[:, columns.argsort()]
 
     def _band(self, span: slice, advance: Callable[[], Any]) -> Tensor:
-        left, right = (self._queries or self._training.examples).within(span), self._training.examples
+        left, right = (self._queries or self._training).within(span), self._training
         symmetric = self._queries is None and self.band >= self.shape[0]
         total = torch.zeros(span.stop - span.start, self.shape[1], dtype=self._dtype)
         squares = torch.zeros(2, len(self._kernel.stops), max(self.shape), dtype=self._dtype)
         for number, term in enumerate(self._kernel.terms()):
-            blocks = term.blocks(self._sample, self._training.sample)
+            blocks = term.blocks(self._sample, self._training_sample)
             for rows, columns, a, b in blocks.pairs(left, None if symmetric else right):
                 block = a.gram(b).cpu()
                 total[rows.start - span.start : rows.stop - span.start, columns] += block

@@ -1,49 +1,68 @@
-"""A run's training examples as the loss first saw them, joined into larger batches."""
+"""A run's training examples as the loss first saw them."""
 
 from bisect import bisect_right
-from collections.abc import Hashable
-from itertools import accumulate, chain, groupby
+from collections.abc import Hashable, Iterator
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from pathkernel.batches import Batch, leaf_length, leaves, map_leaves, take
+from pathkernel.batches import Batch, leaf_length, leaves, map_leaves, one_example, take
 from pathkernel.budget import bytes_in
 from pathkernel.kernels.blocks import Examples
 from pathkernel.path.recording import Recording
 
 
 class FirstViews:
-    """``examples`` are in the order of training, and number i of them is ``recording.ids[columns[i]]``.
+    """The recorded batches in which examples first appear. They stay in memory as far as ``budget`` allows.
 
-    ``sample`` is a few of those that take the most memory. Batches are read from disk when they are needed.
+    Examples are numbered in the order of training, and number i is ``recording.ids[columns[i]]``.
     """
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        firsts = sorted(recording.firsts.items(), key=lambda item: item[1][:3])
-        self.columns = recording.columns([id_ for id_, _ in firsts])
-        grouped = groupby((first for _, first in firsts), lambda first: (first.step, first.forward))
-        self._passes = [(*place, [first.row for first in group]) for place, group in grouped]
-        self._starts = [0, *accumulate(len(rows) for *_, rows in self._passes)]
-        forms, sizes = zip(*(_form(*self._batch(number)) for number in range(len(self._passes))), strict=True)
-        cuts = [0, *(self._starts[i] for i in range(1, len(forms)) if forms[i] != forms[i - 1]), len(firsts)]
-        self.examples = Examples(self._read, list(map(slice, cuts, cuts[1:])))
+    def __init__(self, recording: Recording, budget: int = 0) -> None:
+        self.recording, self._room = recording, budget
+        self._kept: dict[int, Batch] = {}
+        self._forwards = [recording.forwards(step)[number] for step, number in recording.first_passes]
+        self._new_rows = [new.rows for new in recording.newcomers]
+        self._starts = [0, *accumulate(map(len, self._new_rows))]
+        self.columns = recording.columns([id_ for new in recording.newcomers for id_ in new.ids])
+        offsets = accumulate((len(forward.losses) for forward in self._forwards), initial=0)
+        rows = np.concatenate([np.add(rows, offset) for rows, offset in zip(self._new_rows, offsets, strict=False)])
+        self.rows = torch.empty_like(self.columns).index_copy_(0, self.columns, torch.from_numpy(rows))
+        """For each of the ids, its row among those of all the batches."""
+
+    def __iter__(self) -> Iterator[tuple[Batch, int]]:
+        """Each batch with its size. Do not write to it."""
+        return map(self._batch, range(len(self._forwards)))
+
+    def singly(self) -> Iterator[Batch]:
+        """Each example, as a batch of one."""
+        for (batch, size), rows in zip(self, self._new_rows, strict=True):
+            yield from (one_example(batch, row, size) for row in rows)
+
+    def joined(self) -> tuple[Examples, Batch]:
+        """The examples, to be read in batches of any size, and a few of those that take the most memory."""
+        forms, sizes = zip(*(_form(batch, size) for batch, size in self), strict=True)
+        cuts = [0, *(self._starts[i] for i in range(1, len(forms)) if forms[i] != forms[i - 1]), len(self.columns)]
         batch, size = self._batch(sizes.index(max(sizes)))
-        self.sample = take(batch, slice(3), size)
+        return Examples(self._read, list(map(slice, cuts, cuts[1:]))), take(batch, slice(3), size)
 
     def _batch(self, number: int) -> tuple[Batch, int]:
-        step, place, _ = self._passes[number]
-        forward = self._recording.forwards(step)[place]
-        return forward.batch(), len(forward.losses)
+        forward = self._forwards[number]
+        batch = self._kept[number] if number in self._kept else forward.batch()
+        if number not in self._kept and self._room > 0:
+            self._room -= bytes_in(leaf for leaf in leaves(batch) if isinstance(leaf, torch.Tensor))
+            self._kept[number] = batch
+        return batch, len(forward.losses)
 
     def _read(self, span: slice) -> Batch:
         parts = []
         for number in range(bisect_right(self._starts, span.start) - 1, bisect_right(self._starts, span.stop - 1)):
             (batch, size), start = self._batch(number), self._starts[number]
-            rows = self._passes[number][2][max(0, span.start - start) : span.stop - start]
-            parts.append(leaves(take(batch, rows, size)))
+            rows = self._new_rows[number][max(0, span.start - start) : span.stop - start]
+            unbroken = rows[-1] - rows[0] + 1 == len(rows)  # a slice makes no copy
+            parts.append(leaves(take(batch, slice(rows[0], rows[-1] + 1) if unbroken else rows, size)))
         columns = zip(*parts, strict=True)
         return map_leaves(lambda leaf: _join(next(columns), leaf_length(leaf) == size), batch)
 

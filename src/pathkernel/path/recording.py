@@ -1,12 +1,15 @@
 """Reads a run folder: its steps, examples and checkpoints. Nothing here runs a model."""
 
+import heapq
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +29,16 @@ class First(NamedTuple):
     forward: int
     row: int
     content: str | None  # what it is known by, if it came from a stream
+
+
+class Newcomers(NamedTuple):
+    """The examples that first appear in one forward pass, in the order of their rows."""
+
+    step: int
+    forward: int
+    ids: Sequence[Id]
+    rows: Sequence[int]
+    contents: Sequence[str | None]
 
 
 class Recording:
@@ -57,33 +70,50 @@ class Recording:
         self._logs = [Log(folder, cut(each, self.steps), device or torch.device("cpu"), data) for folder, each in ranks]
 
     @cached_property
-    def firsts(self) -> dict[Id, First]:
-        found: dict[Id, First] = {}
-        for rank, log in enumerate(self._logs):
-            for step, number, rows in log.firsts():
-                number += sum(len(earlier.forwards(step)) for earlier in self._logs[:rank])
-                for id_, row, content in rows:
-                    if id_ not in found or step < found[id_].step:
-                        found[id_] = First(step, number, row, content)
+    def newcomers(self) -> list[Newcomers]:
+        """In the order of training. Several ranks, or several rows, may list an example, and the first one counts."""
+        found: list[Newcomers] = []
+        seen: set[Id] = set()
+        for step, number, listed in heapq.merge(*map(self._listed, range(len(self._logs))), key=itemgetter(0, 1)):
+            fresh = []
+            for entry in listed:
+                if entry[0] not in seen:
+                    seen.add(entry[0])
+                    fresh.append(entry)
+            if fresh:
+                found.append(Newcomers(step, number, *zip(*fresh, strict=True)))
         return found
+
+    def _listed(self, rank: int) -> Iterator[tuple[int, int, list[Any]]]:
+        """The passes that brought examples new to that rank, numbered among all ranks' passes."""
+        for step, number, listed in self._logs[rank].firsts():
+            yield step, number + sum(len(log.forwards(step)) for log in self._logs[:rank]), listed
+
+    @cached_property
+    def firsts(self) -> dict[Id, First]:
+        return {
+            id_: First(new.step, new.forward, row, content)
+            for new in self.newcomers
+            for id_, row, content in zip(new.ids, new.rows, new.contents, strict=True)
+        }
 
     @cached_property
     def first_passes(self) -> list[tuple[int, int]]:
         """The step and number of each forward pass that brought new examples, in order."""
-        return sorted({(first.step, first.forward) for first in self.firsts.values()})
+        return [(new.step, new.forward) for new in self.newcomers]
 
     @cached_property
     def ids(self) -> list[Id]:
-        return sorted(self.firsts)
+        return sorted(id_ for new in self.newcomers for id_ in new.ids)
 
     @cached_property
     def _columns(self) -> dict[Id, int]:
         return {id_: column for column, id_ in enumerate(self.ids)}
 
-    def columns(self, ids: list[Id], device: torch.device | None = None) -> Tensor:
+    def columns(self, ids: Iterable[Id], device: torch.device | None = None) -> Tensor:
         """The positions of ``ids`` in ``self.ids``."""
         try:
-            found = torch.tensor([self._columns[id_] for id_ in ids], dtype=torch.long)
+            found = torch.from_numpy(np.fromiter(map(self._columns.__getitem__, ids), np.int64))
         except KeyError as error:
             raise PathKernelError(f"No example with id {error} was trained on. Choose from run.ids.") from None
         return found if device is None else to_device(found, device)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pathkernel.batches import take
@@ -96,8 +97,14 @@ class Network(nn.Module):
                 columns.append(ramps(inputs["ranks"].to(dtype), self.shape.ramps))
             total = total + self.numbers(torch.cat(columns, 1))
         if "codes" in inputs:
-            total = total + GAIN * self.categories(inputs["codes"]).sum(1)
+            total = total + GAIN * self.summed_codes(inputs["codes"])
         return total
+
+    def summed_codes(self, codes: Tensor) -> Tensor:
+        """A bag never forms each code's vector, but it has no layer rule and no second derivative."""
+        if torch.is_grad_enabled():
+            return self.categories(codes).sum(1)
+        return F.embedding_bag(codes, self.categories.weight, mode="sum")
 
 
 def ramps(ranks: Tensor, count: int) -> Tensor:
