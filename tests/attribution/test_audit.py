@@ -11,6 +11,7 @@ from sklearn.metrics import average_precision_score, f1_score
 from torch import nn
 
 import pathkernel as pk
+from pathkernel.attribution import audit_outputs
 from pathkernel.attribution.audit_neighbours import largest
 from pathkernel.attribution.audit_scores import mistake_rates, outvoted_count
 from pathkernel.batches import take
@@ -254,6 +255,33 @@ def test_the_answer_depends_on_neither_the_budget_nor_the_callers_generator(tmp_
     with torch.no_grad():
         pd.testing.assert_frame_equal(pk.load(tmp_path / "run", model, cross_entropy, memory=1).audit(), first)
     assert torch.equal(state, torch.get_rng_state())
+
+
+def centred(model, batch):
+    return cross_entropy(model, (batch[0] - batch[0].mean(0), batch[1]))
+
+
+def pooling():
+    return nn.Sequential(nn.Conv2d(2, 8, 2, padding=1), nn.Tanh(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, 3))
+
+
+@pytest.mark.parametrize(
+    ("build", "loss", "shape", "passes"),
+    [
+        (lambda: network(3), cross_entropy, (8,), (8, False)),
+        (lambda: network(3), centred, (8,), (1, False)),
+        (pooling, cross_entropy, (2, 2, 2), (8, True)),
+    ],
+)
+def test_joining_and_rearranging_batches_changes_no_score(tmp_path, monkeypatch, build, loss, shape, passes):
+    inputs, _, labels = blobs(3)
+    run = recorded(tmp_path, build().double(), loss, (inputs.view(-1, *shape).double(), labels))
+    chosen, choose = [], audit_outputs.passes_for
+    monkeypatch.setattr(audit_outputs, "passes_for", lambda *given: chosen.append(choose(*given)) or chosen[0])
+    found = run.audit()
+    assert chosen == [passes]
+    monkeypatch.setattr(audit_outputs, "passes_for", lambda *_: (1, False))
+    pd.testing.assert_frame_equal(found, run.audit())
 
 
 @pytest.mark.parametrize("width", [12, 1003])

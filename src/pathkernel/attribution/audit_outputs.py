@@ -9,12 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pathkernel.batches import Batch, copy_batch, leaves, map_leaves
+from pathkernel.budget import bytes_in
 from pathkernel.errors import PathKernelError
+from pathkernel.kernels.calling import channels_last, is_image
 from pathkernel.kernels.first_views import FirstViews
+from pathkernel.path.queries import Queries, graph_bytes
 from pathkernel.path.replay import Replica, losses_of
 
 PROBE = 0.5  # valid as a logit, a probability and a regression value
 MOST_FEATURES = 256
+MOST_JOINED = 8
+CACHED = 2**23  # bytes
 
 
 def is_real(value: Any) -> bool:
@@ -36,6 +41,7 @@ class Outputs:
     def __init__(self, replica: Replica, views: FirstViews) -> None:
         self._replica, self._views = replica, views
         self._source = 0
+        self._at_once, self._channels_last = passes_for(replica, next(iter(views))[0])
 
     def pulls(self) -> Tensor | None:
         """Minus the loss's derivative, (N, outputs), where all outputs are `PROBE`. None if there are no such outputs.
@@ -96,9 +102,10 @@ class Outputs:
             return returned[0]
 
         with self._replica.model.register_forward_hook(note):
-            for batch, size in self._views:
+            for batch, size in self._views.merged(self._at_once):
                 returned.clear()
-                result = self._replica.loss(self._replica.model, copy_batch(batch))
+                batch = copy_batch(channels_last(batch) if self._channels_last else batch)
+                result = self._replica.loss(self._replica.model, batch)
                 beside = result[1:] if isinstance(result, tuple | list) else ()
                 yield losses_of(result), [logits_in(found[0]) if found else None for found in (beside, returned)], size
 
@@ -117,6 +124,19 @@ class Outputs:
         slots = torch.randint(2 * MOST_FEATURES, vectors.shape[1:], generator=generator)
         added, subtracted = vectors.new_zeros(len(vectors), 2 * MOST_FEATURES).index_add_(1, slots, vectors).chunk(2, 1)
         return added - subtracted
+
+
+def passes_for(replica: Replica, batch: Batch) -> tuple[int, bool]:
+    """How many such batches to join, since a small model's time goes into calls, and whether it takes channels-last."""
+    try:
+        queries = Queries.of(replica, batch, None)
+    except PathKernelError:
+        return 1, False
+    if queries.rows is not None:  # examples depend on each other, or are not on the first axis
+        return 1, False
+    tensors = [leaf for leaf in leaves(queries.batch) if isinstance(leaf, Tensor)]
+    size = graph_bytes(replica, queries)[1] + bytes_in([*tensors, *replica.parts.tensors])
+    return min(max(CACHED // size, 1), MOST_JOINED), any(is_image(leaf) and leaf.stride(1) == 1 for leaf in tensors)
 
 
 def held_constant(value: Any) -> Any:

@@ -1,7 +1,8 @@
 """A run's training examples as the loss first saw them."""
 
 from bisect import bisect_right
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, chain
 from typing import Any
 
@@ -41,12 +42,30 @@ class FirstViews:
         for (batch, size), rows in zip(self, self._new_rows, strict=True):
             yield from (one_example(batch, row, size) for row in rows)
 
+    def merged(self, most: int) -> Iterator[tuple[Batch, int]]:
+        """The same rows as iterating gives, with up to ``most`` neighbouring batches of one form joined into one."""
+        for stretch in self._stretches if most > 1 else [range(len(self._forwards))]:
+            for start in range(0, len(stretch), most):
+                batches, sizes = zip(*map(self._batch, stretch[start : start + most]), strict=True)
+                yield _joined(batches, batches[0], sizes[0]), sum(sizes)
+
     def joined(self) -> tuple[Examples, Batch]:
         """The examples, to be read in batches of any size, and a few of those that take the most memory."""
-        forms, sizes = zip(*(_form(batch, size) for batch, size in self), strict=True)
-        cuts = [0, *(self._starts[i] for i in range(1, len(forms)) if forms[i] != forms[i - 1]), len(self.columns)]
+        sizes = [size for _, size in self._forms]
         batch, size = self._batch(sizes.index(max(sizes)))
-        return Examples(self._read, list(map(slice, cuts, cuts[1:]))), take(batch, slice(3), size)
+        spans = [slice(self._starts[stretch.start], self._starts[stretch.stop]) for stretch in self._stretches]
+        return Examples(self._read, spans), take(batch, slice(3), size)
+
+    @cached_property
+    def _forms(self) -> list[tuple[list[Hashable], int]]:
+        return [_form(batch, size) for batch, size in self]
+
+    @cached_property
+    def _stretches(self) -> list[range]:
+        """The numbers of neighbouring batches that can be joined."""
+        forms = [form for form, _ in self._forms]
+        cuts = [0, *(i for i in range(1, len(forms)) if forms[i] != forms[i - 1]), len(forms)]
+        return list(map(range, cuts, cuts[1:]))
 
     def _batch(self, number: int) -> tuple[Batch, int]:
         forward = self._forwards[number]
@@ -62,9 +81,8 @@ class FirstViews:
             (batch, size), start = self._batch(number), self._starts[number]
             rows = self._new_rows[number][max(0, span.start - start) : span.stop - start]
             unbroken = rows[-1] - rows[0] + 1 == len(rows)  # a slice makes no copy
-            parts.append(leaves(take(batch, slice(rows[0], rows[-1] + 1) if unbroken else rows, size)))
-        columns = zip(*parts, strict=True)
-        return map_leaves(lambda leaf: _join(next(columns), leaf_length(leaf) == size), batch)
+            parts.append(take(batch, slice(rows[0], rows[-1] + 1) if unbroken else rows, size))
+        return _joined(parts, batch, size)
 
 
 def _form(batch: Batch, size: int) -> tuple[list[Hashable], int]:
@@ -77,6 +95,12 @@ def _form(batch: Batch, size: int) -> tuple[list[Hashable], int]:
 
     found = leaves(batch)
     return list(map(form, found)), bytes_in(leaf for leaf in found if isinstance(leaf, torch.Tensor)) // size
+
+
+def _joined(parts: Sequence[Batch], batch: Batch, size: int) -> Batch:
+    """``batch`` and its ``size`` tell the leaves that hold examples from those that all examples share."""
+    columns = zip(*map(leaves, parts), strict=True)
+    return map_leaves(lambda leaf: _join(next(columns), leaf_length(leaf) == size), batch)
 
 
 def _join(parts: tuple[Any, ...], per_example: bool) -> Any:
