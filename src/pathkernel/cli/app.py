@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its work when it runs, so that ``--help`` does not wait for torch."""
 
+import atexit
 import gc
 import io
 import sys
@@ -159,6 +160,7 @@ def demo(
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 on success, 1 for input that cannot be used, and 2 for wrong options."""
     gc.set_threshold(YOUNG_OBJECTS)
+    atexit.register(gc.freeze)  # or exiting takes half a second to collect the libraries
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

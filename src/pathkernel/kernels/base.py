@@ -7,14 +7,12 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.gaussian_process.kernels import Kernel as ScikitKernel
 
 from pathkernel.batches import Batch, batch_size, is_column, map_leaves
 from pathkernel.budget import Size, memory_budget
 from pathkernel.errors import PathKernelError
 
 
-@ScikitKernel.register  # KernelRidge calls any other callable once for each pair of rows
 class Kernel(ABC):
     """A symmetric, positive semi-definite function of two examples.
 
@@ -33,6 +31,13 @@ class Kernel(ABC):
     tensor([[ 5, 11],
             [11, 25]])
     """
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        # Imported here, since it takes most of a second that a run without kernels need not pay.
+        from sklearn.gaussian_process.kernels import Kernel as ScikitKernel
+
+        ScikitKernel.register(Kernel)  # KernelRidge calls any other callable once for each pair of rows
+        return super().__new__(cls)
 
     def __init__(self, *, memory: Size | None = None, device: torch.device | None = None) -> None:
         self.memory = memory_budget(memory, device)
