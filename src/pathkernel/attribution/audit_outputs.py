@@ -90,7 +90,8 @@ class Outputs:
             )
         if not features:
             return values, None
-        joined = self._by_id(vectors)
+        joined = torch.cat(vectors)
+        joined = self._by_id([joined[:, joined.any(0)]])  # dead units, often half of all, only slow the search
         return values, F.normalize(joined - joined.mean(0), dim=1)
 
     def _passes(self, *, constant: bool = False) -> Iterator[tuple[Any, list[Any], int]]:
