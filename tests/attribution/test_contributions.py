@@ -71,6 +71,21 @@ def test_parts_add_up_in_float32(case, tmp_path):
     assert_adds_up(why, 1e-5)
 
 
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
+def test_a_decay_is_booked_as_single_precision_applies_it(options, tmp_path):
+    model, x = nn.Linear(200, 1, bias=False), torch.ones(1, 200)
+    nn.init.uniform_(model.weight, 0.5, 2)
+    start = float(model(x).detach())
+    optimizer = optim.AdamW(model.parameters(), lr=1e-3, weight_decay=1.045e-3, **options)  # 17.5 steps of float32
+    with pk.record(tmp_path, model, optimizer, lambda model, x: 0 * model(x)[:, 0]) as rec:
+        for _ in range(100):
+            optimizer.zero_grad()
+            rec.loss(x, ids=[0]).sum().backward()
+            optimizer.step()
+    why = pk.load(tmp_path, model, lambda model, x: 0 * model(x)[:, 0]).explain((x,), value)
+    assert float(why.regularization) == pytest.approx(float(model(x).detach()) - start, rel=0.01)
+
+
 @pytest.mark.parametrize("case", MODELS)
 def test_the_route_does_not_change_the_answer(case, tmp_path):
     job = Job(case, epochs=1)

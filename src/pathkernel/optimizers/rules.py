@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, optim
 
@@ -13,7 +14,7 @@ State = Mapping[str, Any]
 
 
 def sgd(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
-    common, beta = {"rate": settings["lr"], **_decay(settings)}, settings["momentum"]
+    common, beta = {"rate": settings["lr"], **_decay(settings, parameter)}, settings["momentum"]
     if beta == 0:
         return Filter(**common)
     first = state.get("momentum_buffer") is None
@@ -35,14 +36,14 @@ def adam(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) 
         square = scaling["max_exp_avg_sq"] = torch.maximum(_held(state, "max_exp_avg_sq", square), square)
     correction = math.sqrt(1 - beta2**step)  # kept among the numbers, since each pass over a tensor counts
     rate = torch.div(settings["lr"] * correction / (1 - beta1**step), _root(square) + settings["eps"] * correction)
-    return _averaged(settings, rate, scaling)
+    return _averaged(settings, parameter, rate, scaling)
 
 
 def adamax(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
     beta1, beta2 = settings["betas"]
     size = _direction(settings, parameter, gradient).abs() + settings["eps"]
     largest = torch.maximum(beta2 * _held(state, "exp_inf", size), size)
-    return _averaged(settings, settings["lr"] / (1 - beta1 ** _step(state)) / largest, {"exp_inf": largest})
+    return _averaged(settings, parameter, settings["lr"] / (1 - beta1 ** _step(state)) / largest, {"exp_inf": largest})
 
 
 def nadam(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
@@ -52,7 +53,7 @@ def nadam(settings: Settings, state: State, parameter: Tensor, gradient: Tensor)
     square = _mean_square(state, "exp_avg_sq", _direction(settings, parameter, gradient), beta2)
     rate = settings["lr"] / (_root(square / (1 - beta2**step)) + settings["eps"])
     return _averaged(
-        settings, rate, {"exp_avg_sq": square}, mu_next / (1 - product * mu_next), (1 - mu) / (1 - product)
+        settings, parameter, rate, {"exp_avg_sq": square}, mu_next / (1 - product * mu_next), (1 - mu) / (1 - product)
     )
 
 
@@ -65,7 +66,7 @@ def radam(settings: Settings, state: State, parameter: Tensor, gradient: Tensor)
     if rho > 5:
         rectifier = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
         rate = rate * math.sqrt(rectifier * correction) / (_root(square) + settings["eps"])
-    return _averaged(settings, rate, {"exp_avg_sq": square})
+    return _averaged(settings, parameter, rate, {"exp_avg_sq": square})
 
 
 def rmsprop(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
@@ -77,7 +78,7 @@ def rmsprop(settings: Settings, state: State, parameter: Tensor, gradient: Tenso
         variance = variance - scaling["grad_avg"].square()
     inverse = 1 / (_root(variance) + settings["eps"])
     if settings["momentum"] == 0:
-        return Filter(rate=settings["lr"] * inverse, scaling=scaling, **_decay(settings))
+        return Filter(rate=settings["lr"] * inverse, scaling=scaling, **_decay(settings, parameter))
     return Filter(
         rate=settings["lr"],
         buffer="momentum_buffer",
@@ -86,14 +87,14 @@ def rmsprop(settings: Settings, state: State, parameter: Tensor, gradient: Tenso
         from_momentum=1.0,
         from_gradient=0.0,
         scaling=scaling,
-        **_decay(settings),
+        **_decay(settings, parameter),
     )
 
 
 def adagrad(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
     total = state.get("sum", settings["initial_accumulator_value"]) + _direction(settings, parameter, gradient).square()
     rate = settings["lr"] / (1 + (_step(state) - 1) * settings["lr_decay"]) / (_root(total) + settings["eps"])
-    return Filter(rate=rate, scaling={"sum": total}, **_decay(settings))
+    return Filter(rate=rate, scaling={"sum": total}, **_decay(settings, parameter))
 
 
 def adadelta(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
@@ -101,7 +102,7 @@ def adadelta(settings: Settings, state: State, parameter: Tensor, gradient: Tens
     square = _mean_square(state, "square_avg", direction, rho)
     ratio = ((_held(state, "acc_delta", square) + eps) / (square + eps)).sqrt()
     scaling = {"square_avg": square, "acc_delta": _mean_square(state, "acc_delta", ratio * direction, rho)}
-    return Filter(rate=settings["lr"] * ratio, scaling=scaling, **_decay(settings))
+    return Filter(rate=settings["lr"] * ratio, scaling=scaling, **_decay(settings, parameter))
 
 
 def adafactor(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
@@ -121,7 +122,7 @@ def adafactor(settings: Settings, state: State, parameter: Tensor, gradient: Ten
     size = _root(parameter.square().mean()).clamp(min=least_size) * min(lr, step**-0.5)
     excess = (_root((inverse * gradient).square().mean()) / settings["d"]).clamp(min=1)
     sign = -1.0 if settings["maximize"] else 1.0
-    return Filter(rate=inverse * (size / excess), decay=lr * settings["weight_decay"], sign=sign, scaling=scaling)
+    return Filter(rate=inverse * (size / excess), decay=_shrinkage(settings, parameter), sign=sign, scaling=scaling)
 
 
 STOCK: dict[type[optim.Optimizer], Rule] = {
@@ -142,21 +143,33 @@ SCALAR: set[Rule] = {sgd}
 """Rules that scale all elements alike."""
 
 
-def _decay(settings: Settings) -> dict[str, Any]:
+def _decay(settings: Settings, parameter: Tensor) -> dict[str, Any]:
     sign = -1.0 if settings["maximize"] else 1.0
     if settings.get("decoupled_weight_decay"):
-        return {"sign": sign, "decay": settings["lr"] * settings["weight_decay"]}
+        return {"sign": sign, "decay": _shrinkage(settings, parameter)}
     return {"sign": sign, "penalty": settings["weight_decay"]}
+
+
+def _shrinkage(settings: Settings, parameter: Tensor) -> float:
+    """Torch multiplies by ``1 - decay`` in single precision, which changes a small decay by up to all of it."""
+    decay = settings["lr"] * settings["weight_decay"]
+    unrounded = parameter.dtype == torch.float64 or (settings.get("fused") and parameter.is_cuda)  # that one subtracts
+    return decay if unrounded else 1 - float(np.float32(1 - decay))
 
 
 def _direction(settings: Settings, parameter: Tensor, gradient: Tensor) -> Tensor:
     direction = -gradient if settings["maximize"] else gradient
-    penalty = _decay(settings).get("penalty")
+    penalty = _decay(settings, parameter).get("penalty")
     return direction.add(parameter, alpha=penalty) if penalty else direction
 
 
 def _averaged(
-    settings: Settings, rate: Tensor | float, scaling: State, from_momentum: float = 1.0, from_gradient: float = 0.0
+    settings: Settings,
+    parameter: Tensor,
+    rate: Tensor | float,
+    scaling: State,
+    from_momentum: float = 1.0,
+    from_gradient: float = 0.0,
 ) -> Filter:
     """The filter of the Adam family, whose momentum is a moving average."""
     beta = settings["betas"][0]
@@ -168,7 +181,7 @@ def _averaged(
         from_momentum=from_momentum,
         from_gradient=from_gradient,
         scaling=scaling,
-        **_decay(settings),
+        **_decay(settings, parameter),
     )
 
 
