@@ -111,6 +111,15 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     return map_leaves(moved, batch)
 
 
+def channels_last(batch: Batch) -> Batch:
+    """Images in the layout in which a CPU pools several times as fast."""
+    return map_leaves(lambda x: x.to(memory_format=torch.channels_last) if is_image(x) else x, batch)
+
+
+def is_image(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.ndim == 4 and leaf.is_cpu and leaf.is_floating_point()
+
+
 def copy_batch(batch: Batch) -> Batch:
     """A copy that is safe from a loss that writes to its batch."""
 

@@ -8,9 +8,10 @@ from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset
 
 import pathkernel as pk
+from pathkernel.gradients.jacobians import Formed
 from pathkernel.gradients.rewrites import Differentiable
 from tests.gradients.test_routes import Cube
-from tests.models import MODELS, Apply, classify, raw, regress
+from tests.models import MODELS, Apply, classify, labelled, raw, regress
 from tests.path.loops import fresh, full_batch
 from tests.training import OPTIMIZERS, Job, assert_same_state, penalty, relative_error
 
@@ -77,6 +78,20 @@ def test_gauss_newton_follows_its_definition(tmp_path):
         psi = psi - 0.3 * psi @ j.T @ hessian @ j
     found = pk.load(tmp_path, model, classify).effects((x[:3], y[:3]), curvature="gauss-newton")
     torch.testing.assert_close(found.values, expected)
+
+
+@pytest.mark.parametrize("coupled", [False, True])
+def test_a_formed_jacobian_gives_what_passes_for_each_query_give(coupled, tmp_path, monkeypatch):
+    norm = nn.BatchNorm2d(3, track_running_stats=False) if coupled else nn.GroupNorm(1, 3)
+    layers = nn.Conv2d(2, 3, 3), norm, nn.Tanh(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 3)
+    model, data, made, make = nn.Sequential(*layers).double(), labelled(2, 9, 9)(8), [], Formed.where_cheaper
+    monkeypatch.setattr(Formed, "where_cheaper", lambda *given: made.append(make(*given)) or made[-1])
+    together = gauss_newton_of(tmp_path, model, classify, data)
+    assert all(made) != coupled
+    made.clear()
+    singly = pk.load(tmp_path, model, classify).effects(data, curvature="gauss-newton", memory=1).values
+    assert not any(made)
+    torch.testing.assert_close(together, singly, rtol=1e-9, atol=1e-12)
 
 
 def test_gauss_newton_is_exact_for_a_linear_model_with_a_learned_noise(tmp_path):
@@ -149,13 +164,16 @@ def test_effects_survive_a_saturated_loss_and_autocast(curvature, tmp_path):
     assert pk.load(tmp_path, model, classify).effects(data, curvature=curvature).values.isfinite().all()
 
 
-def test_effects_work_in_float32_with_a_bias_before_batch_norm(tmp_path):
-    found = []
+def test_a_bias_before_batch_norm_does_not_drown_the_rest_in_float32(tmp_path):
+    effects, contributions = [], []
     for dtype in (torch.float32, torch.float64):
         torch.manual_seed(0)
         job = Job("cnn_batch_norm", lambda p: optim.AdamW(p), dtype=dtype, examples=24, batch=8)
-        found.append(job.record(tmp_path / str(dtype)).effects(job.queries, curvature="gauss-newton").values.double())
-    assert relative_error(*found) < 0.1
+        run = job.record(tmp_path / str(dtype))
+        effects.append(run.effects(job.queries, curvature="gauss-newton").values)
+        contributions.append(run.explain(job.queries).contributions)
+    assert relative_error(*effects) < 0.02
+    assert relative_error(*contributions) < 0.05  # that bias really takes steps of noise
 
 
 @pytest.mark.parametrize("curvature", ["exact", "gauss-newton"])

@@ -2,8 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-from pathkernel.gradients import ExampleGradients, Products, inner_products
+from pathkernel.gradients import ExampleGradients, Products, matmul
+from pathkernel.gradients.general import _by_double_backward
 from tests.models import MODELS, Apply, classify, shuffled_inside
+from tests.training import relative_error
 
 
 def trained(model):
@@ -97,6 +99,39 @@ def test_a_function_without_a_second_derivative_is_not_scored_as_zero():
     )
 
 
-def test_the_fast_matrix_product_agrees_with_float64():
-    a, b = torch.randn(300, 200), torch.randn(200, 100).T
-    torch.testing.assert_close(inner_products(a, b).double(), a.double() @ b.double().T, atol=1e-4, rtol=1e-4)
+LAYERS = {
+    "plain": lambda: [nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4)],
+    "bare": lambda: [nn.Conv2d(2, 4, 2, 2, bias=False, groups=2), nn.BatchNorm2d(4, affine=False)],
+    "first": lambda: [nn.BatchNorm2d(2, track_running_stats=False), nn.ConvTranspose2d(2, 4, 2, 2, output_padding=1)],
+    "frozen": lambda: [nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4).requires_grad_(False), nn.Conv2d(4, 4, 2, dilation=2)],
+    "one axis": lambda: [nn.Flatten(2), nn.Conv1d(2, 4, 3), nn.InstanceNorm1d(4, affine=True)],
+    "no axis": lambda: [nn.Flatten(), nn.Linear(32, 4), nn.BatchNorm1d(4)],
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("layers", LAYERS)
+def test_stated_tangents_agree_with_one_backward_pass_for_each_example(layers, count, training, autocast):
+    dtype = torch.float32 if autocast else torch.float64
+    model, x = nn.Sequential(*LAYERS[layers](), nn.Tanh(), nn.Flatten()).to(dtype), torch.randn(6, 2, 4, 4, dtype=dtype)
+    model(2 * x + 1)  # moves the running statistics
+    with torch.autocast("cpu", enabled=autocast):
+        values = model.train(training)(x)[:, :3].to(dtype).sum(1)
+    directions = {name: torch.randn(count, *p.shape, dtype=dtype) for name, p in trained(model).items()}
+    rows = one_by_one(values, 1, trained(model))
+    expected = sum(each.flatten(1) @ rows[name].flatten(1).T for name, each in directions.items())
+    inputs = list(trained(model).values())
+    found = _by_double_backward(values, torch.ones_like(values), inputs, list(directions.values()), check=False)
+    assert relative_error(found, expected) < (0.05 if autocast else 1e-10)
+
+
+@pytest.mark.parametrize("onednn", {False, torch.backends.mkldnn.is_available()})
+def test_each_library_of_matrix_products_agrees_with_float64(onednn, monkeypatch):
+    monkeypatch.setattr(matmul, "_ONEDNN", onednn)
+    a, b, total = torch.randn(300, 200), torch.randn(200, 100).T, torch.ones(300, 100)
+    expected = a.double() @ b.double().T
+    matmul.add_inner_products(total, a, b, -2.0)
+    assert relative_error(matmul.inner_products(a, b), expected) < 1e-6
+    assert relative_error(total, 1 - 2 * expected) < 1e-6

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pathkernel.batches import Batch, copy_batch, leaves, map_leaves
+from pathkernel.batches import Batch, channels_last, copy_batch, is_image, leaves, map_leaves
 from pathkernel.budget import bytes_in
 from pathkernel.errors import PathKernelError
-from pathkernel.kernels.calling import channels_last, is_image
 from pathkernel.kernels.first_views import FirstViews
 from pathkernel.path.queries import Queries, graph_bytes
 from pathkernel.path.replay import Replica, losses_of

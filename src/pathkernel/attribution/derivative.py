@@ -14,8 +14,10 @@ from pathkernel.attribution.scaling import PARAMETER, Linearised
 from pathkernel.budget import bytes_in
 from pathkernel.errors import PathKernelError
 from pathkernel.gradients import ExampleGradients
-from pathkernel.gradients.curvature import Curvature
+from pathkernel.gradients.curvature import Curvature, GaussNewton, Hessian
 from pathkernel.gradients.general import adds_up, pull_back
+from pathkernel.gradients.graph import cancelled_biases
+from pathkernel.gradients.jacobians import Formed
 from pathkernel.gradients.rewrites import Differentiable
 from pathkernel.path.adjoint import Scaled
 from pathkernel.path.queries import Queries, graph_bytes
@@ -44,7 +46,8 @@ class DerivativeSweep(Sweep):
         self.weights = {name: Scaled(self.zeros(parameter)) for name, parameter in self.parameters.items()}
         self._statistics: dict[str, Scaled] = {}
         self._scalings: dict[tuple[int, str], dict[str, Scaled]] = {}
-        self._query_routes = ExampleGradients(self.parameters)
+        self._query_routes, self._logit_routes = ExampleGradients(self.parameters), ExampleGradients(self.parameters)
+        self._room = 0  # for a formed Jacobian
         self._group, self._largest = group, torch.zeros((), device=self.replica.device)
         self.values = torch.zeros(
             len(self.replica.recording.ids), self.count, dtype=torch.float64, device=self.replica.device
@@ -123,6 +126,7 @@ class DerivativeSweep(Sweep):
 
     def run(self, plan: Plan, advance: Callable[[], None]) -> None:
         """Checks the curvature on an early step first: the gradients of a saturated loss are mostly rounding."""
+        self._room = plan.budget - plan.memory
         step = min(_CHECKED_STEP, self.replica.recording.steps - 1)
         self.replica.seek(step)
         (tape,) = Taper(self.replica, lambda move: None, None).run(step + 1)
@@ -139,10 +143,10 @@ class DerivativeSweep(Sweep):
             raise NoCurvatureError(message) from error
 
     def taught(self, tape: Tape, entry: Taught) -> None:
-        curvature, _, statistics = self._curvature_of(tape, entry)
-        directions = {
-            name: each for name, each in self.gradient_adjoints.items() if self.parameters[name].requires_grad
-        }
+        curvature, losses, statistics = self._curvature_of(tape, entry)
+        cancelled = cancelled_biases(losses)
+        heard = (name for name, parameter in self.unfrozen().items() if id(parameter) not in cancelled)
+        directions = {name: self.gradient_adjoints[name] for name in heard if name in self.gradient_adjoints}
         if curvature is not None and directions:
             scores = self._bend(curvature, directions, statistics)
             if entry.forward.ids is not None:
@@ -160,11 +164,12 @@ class DerivativeSweep(Sweep):
         parts = []
         # The largest adjoint's scale is taken out, so that it need not be copied.
         scale = max(directions.values(), key=lambda each: each.values.numel()).scale or 1.0
-        for rows in self._queries.blocks(self._group):
+        for rows in self._queries.blocks(self.count if curvature.formed else self._group):
             scores, images = curvature({name: each[rows].in_units_of(scale) for name, each in directions.items()})
             parts.append(scores * scale)
             for name, image in images:
-                self._adjoint(name, statistics)[rows].add(Scaled(image, scale))
+                adjoint = self._adjoint(name, statistics)
+                image(adjoint.values[rows], scale / adjoint.scale)
         return torch.cat(parts)
 
     def _undo_statistics(self, tape: Tape, entry: Ran) -> None:
@@ -200,15 +205,17 @@ class DerivativeSweep(Sweep):
         """Also the losses, and the leaves that stand for BatchNorm's statistics."""
         with Differentiable(self.replica.parts.buffers) as mode, module_results(self.replica.model) as returned:
             result = self.forward_again(tape, entry)
-        losses, outputs = losses_of(result), None
-        inputs = self.unfrozen()
+        losses, inputs = losses_of(result), self.unfrozen()
         if not inputs or not losses.requires_grad:
             return None, losses, mode.before
-        if self._curvature == "gauss-newton" and entry.forward.ids is not None:
-            outputs = logits_of(losses, returned if result is losses else result[1:], mode.squashed)
-            if not outputs:
-                raise NoCurvatureError("Gauss-Newton needs the logits. Return (losses, outputs) from the loss.")
-        return Curvature(losses, entry.weights, inputs | mode.before, outputs), losses, mode.before
+        if self._curvature == "exact" or entry.forward.ids is None:
+            return Hessian(losses, entry.weights, inputs | mode.before), losses, mode.before
+        outputs = logits_of(losses, returned if result is losses else result[1:], mode.squashed)
+        if not outputs:
+            raise NoCurvatureError("Gauss-Newton needs the logits. Return (losses, outputs) from the loss.")
+        alone = len(outputs) == 1 and not mode.before
+        formed = Formed.where_cheaper(outputs[0], self._logit_routes, self.count, self._room) if alone else None
+        return GaussNewton(losses, entry.weights, inputs | mode.before, outputs, formed), losses, mode.before
 
     def _check(self, tape: Tape, entry: Taught) -> None:
         """Along a random direction, since Adam can magnify the rounding in an adjoint."""

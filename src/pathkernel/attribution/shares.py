@@ -13,6 +13,7 @@ from pathkernel.attribution.confinement import Confinement, StrayedError, confin
 from pathkernel.attribution.line import DEFAULT, Lines, MeanGradient, Quadrature
 from pathkernel.budget import bytes_in
 from pathkernel.gradients import Dense, ExampleGradients, Gradient, Products
+from pathkernel.gradients.graph import cancelled_biases
 from pathkernel.optimizers import Filter
 from pathkernel.path.adjoint import Scaled
 from pathkernel.path.queries import Queries
@@ -138,6 +139,9 @@ class ShareSweep(Sweep):
         return {name: self._dot(name, self.gradient_adjoints[name], each) for name, each in found if each is not None}
 
     def general_scores(self, values: Tensor, weights: Tensor, names: list[str]) -> Tensor:
+        cancelled = cancelled_biases(values)
+        if not (names := [name for name in names if id(self.parameters[name]) not in cancelled]):
+            return self.regularization.new_zeros(self.count, len(values))
         directions = [self._confinement.expand(name, self.gradient_adjoints[name].tensor()) for name in names]
         return self._products(values, weights, [self.parameters[name] for name in names], directions)
 

@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from pathkernel.gradients.graph import nodes_behind
+from pathkernel.gradients.layers import output_shape
+from pathkernel.gradients.tangents import first_order
+
+_CACHED_ELEMENTS = 2**19
 _BATCHED_PASSES = 16  # backward passes that run at once; each needs its own copy of the activations' gradients
 
 
@@ -32,6 +37,20 @@ def pull_back(
         return [None if rows[0] is None else torch.cat(rows) for rows in zip(*map(passes, range(count)), strict=True)]
 
 
+def pull_pairs(
+    pairs: Sequence[tuple[Tensor | None, Tensor | None]], inputs: Sequence[Tensor | GradientEdge]
+) -> list[Tensor | None]:
+    """``pull_back`` for the pairs of an output and its cotangents that have both."""
+    live = [(output, cotangent) for output, cotangent in pairs if output is not None and cotangent is not None]
+    return pull_back([pair[0] for pair in live], inputs, [pair[1] for pair in live]) if live else [None] * len(inputs)
+
+
+def differentiable_gradients(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor | GradientEdge], weights: Sequence[Tensor]
+) -> list[Tensor | None]:
+    return list(torch.autograd.grad(outputs, inputs, weights, create_graph=True, allow_unused=True))  # type: ignore[arg-type]
+
+
 def or_zeros(found: Sequence[Tensor | None], inputs: Sequence[Tensor], count: int) -> list[Tensor]:
     pairs = zip(found, inputs, strict=True)
     return [like.new_zeros(count, *like.shape) if each is None else each for each, like in pairs]
@@ -39,7 +58,7 @@ def or_zeros(found: Sequence[Tensor | None], inputs: Sequence[Tensor], count: in
 
 def jacobian_rows(values: Tensor, weights: Tensor, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """The gradients of ``(weights * values)[b].sum()`` for each b, a few rows at a time."""
-    for rows in torch.eye(len(values), dtype=weights.dtype, device=weights.device).split(_BATCHED_PASSES):
+    for rows in torch.eye(len(values), dtype=weights.dtype, device=weights.device).split(_passes_at_once(values)):
         cotangents = rows.view(*rows.shape, *(1,) * (values.ndim - 1)) * weights
         yield or_zeros(pull_back([values], inputs, [cotangents]), inputs, len(rows))
 
@@ -73,9 +92,10 @@ def _by_double_backward(
     """One pass for each direction instead of each example. None if the graph has no second derivative."""
     scales = weights.new_ones(len(values), *(1,) * (values.ndim - 1), requires_grad=True)
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), first_order([values]):
             totals = torch.autograd.grad(values, inputs, scales * weights, create_graph=True, materialize_grads=True)
-        groups = zip(*(each.split(_BATCHED_PASSES) for each in directions), strict=True)
+        size = _passes_at_once(values)
+        groups = zip(*(each.split(size) for each in directions), strict=True)
         parts = [or_zeros(pull_back(totals, [scales], group), [scales], len(group[0]))[0] for group in groups]
     except RuntimeError:
         return None
@@ -92,6 +112,14 @@ def adds_up(scores: Tensor, directions: Sequence[Tensor], totals: Sequence[Tenso
     sizes = _contract([each.abs() for each in directions], [each.abs() for each in gradients])[:, 0]
     tolerance = max(eps, torch.finfo(scores.dtype).eps) ** 0.5 * (scores.abs().sum(1) + sizes)
     return not ((scores.sum(1) - _contract(directions, gradients)[:, 0]).abs() > tolerance).any()
+
+
+def _passes_at_once(values: Tensor) -> int:
+    """On a CPU, batched passes are slower than single ones once they outgrow the cache."""
+    if not values.is_cpu:
+        return _BATCHED_PASSES
+    largest = max((output_shape(node).numel() for node in nodes_behind([values]) if node.next_functions), default=1)
+    return max(1, min(_BATCHED_PASSES, _CACHED_ELEMENTS // max(1, largest)))
 
 
 def _contract(directions: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:

@@ -1,5 +1,6 @@
 """Where an autograd graph uses the parameters, and which of those uses have a layer rule."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -14,6 +15,8 @@ _LEAF = "torch::autograd::AccumulateGrad"
 _CAST, _TRANSPOSE = "ToCopyBackward0", "TBackward0"
 _COPIES = "Clone Embedding Expand Permute Repeat Select Slice Split SplitWithSizes Squeeze Transpose Unsqueeze View"
 _REARRANGEMENTS = {_CAST, _TRANSPOSE} | {f"{name}Backward{number}" for name in _COPIES.split() for number in (0, 1)}
+_BATCH_NORMS = "NativeBatchNormBackward0", "CudnnBatchNormBackward0"
+_BIAS_SLOTS = {"ConvolutionBackward0": 2, "AddmmBackward0": 0}
 _SELECTIONS = ("Index", "Masked", "Take", "PackPadded", "Gather", "Scatter", "Sort", "Topk", "Roll", "Embedding")
 
 
@@ -90,6 +93,36 @@ def first_reached(values: Tensor, candidates: Sequence[Tensor]) -> list[Tensor]:
             seen.add(edge)
             pending += () if edge in edges else edge[0].next_functions
     return [each for edge, each in edges.items() if edge in seen]
+
+
+def nodes_behind(roots: Sequence[Tensor]) -> set[Node]:
+    """All nodes of their graph."""
+    pending, seen = [root.grad_fn for root in roots], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += (source for source, _ in node.next_functions)
+    return seen
+
+
+def cancelled_biases(values: Tensor) -> set[int]:
+    """The ids of parameters that are only added before a train-mode BatchNorm, which subtracts them again.
+
+    Their gradient is all rounding. Adam gives them a huge rate for that, which would drown other directions.
+    """
+    nodes = nodes_behind([values])
+    norms = [node for node in nodes if node.name() in _BATCH_NORMS and node._saved_training]
+    uses = Counter(source for node in nodes for source, _ in node.next_functions) if norms else Counter()
+
+    def only_feeding(node: Node, slot: int) -> Node:
+        source = node.next_functions[slot][0]
+        if source is None or uses[source] > 1:
+            return None
+        return only_feeding(source, 0) if source.name() == _CAST else source
+
+    layers = [layer for node in norms if (layer := only_feeding(node, 0)) and layer.name() in _BIAS_SLOTS]
+    biases = [bias for layer in layers if (bias := only_feeding(layer, _BIAS_SLOTS[layer.name()]))]
+    return {id(bias.variable) for bias in biases if bias.name() == _LEAF and bias.variable.ndim == 1}
 
 
 def _sites(node: Node, names: Mapping[int, str]) -> Iterator[Site]:

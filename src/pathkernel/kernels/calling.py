@@ -41,15 +41,6 @@ def adopt(model: nn.Module, batch: Batch) -> Batch:
     return map_leaves(moved, batch)
 
 
-def channels_last(batch: Batch) -> Batch:
-    """Images in the layout in which a CPU pools several times as fast."""
-    return map_leaves(lambda x: x.to(memory_format=torch.channels_last) if is_image(x) else x, batch)
-
-
-def is_image(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.ndim == 4 and leaf.is_cpu and leaf.is_floating_point()
-
-
 def call_on_any(model: nn.Module, inputs: Batch) -> Any:
     """`call` for inputs of any device and type. Only the model knows whether whole numbers are tokens or features."""
     errors = []

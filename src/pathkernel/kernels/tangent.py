@@ -8,13 +8,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from pathkernel.batches import Batch, batch_size, leaves, take
+from pathkernel.batches import Batch, batch_size, channels_last, is_image, leaves, take
 from pathkernel.budget import Size, bytes_in
 from pathkernel.errors import PathKernelError
 from pathkernel.gradients import ExampleGradients, Metric, working_dtype
 from pathkernel.kernels.base import Kernel
 from pathkernel.kernels.blocks import Blocks, fit
-from pathkernel.kernels.calling import adopt, call_on_any, channels_last, is_image, snapshot
+from pathkernel.kernels.calling import adopt, call_on_any, snapshot
 from pathkernel.kernels.products import Jacobians, for_many_products
 
 Output = Literal["trace", "full"] | int | Callable[[Any, Batch], Tensor]

@@ -32,13 +32,15 @@ class Log:
             found = from_json(self._folder.read(entry)["firsts"])
             yield from (first for first in found if first[0] < end)  # a log may have been cut short
 
-    def step(self, index: int) -> Step:
+    def step(self, index: int, only: str | None = None) -> Step:
+        """With ``only``, just the events of that kind."""
         number = bisect_right(self._starts, index) - 1
         steps, inline = self._file(number)
-        return [self._decode(event, inline) for event in steps[index - self._starts[number]]]
+        events = steps[index - self._starts[number]]
+        return [self._decode(event, inline) for event in events if only in (None, event[0])]
 
     def forwards(self, index: int) -> list[Forward]:
-        return [event for event in self.step(index) if isinstance(event, Forward)]
+        return [event for event in self.step(index, "Forward") if isinstance(event, Forward)]
 
     def _read_log(self, number: int) -> tuple[list[Any], np.ndarray]:
         tensors = self._folder.read(self._manifest["logs"][number])

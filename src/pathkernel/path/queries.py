@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from xxhash import xxh3_64_hexdigest
 
-from pathkernel.batches import Batch, batch_size, copy_batch, leaves, map_leaves, take, to_device
+from pathkernel.batches import Batch, batch_size, channels_last, copy_batch, is_image, leaves, take, to_device
 from pathkernel.errors import PathKernelError
 from pathkernel.path import randomness
 from pathkernel.path.codec import raw
@@ -127,15 +127,10 @@ class Queries:
         return self._gives(lambda: torch.cat([self[rows]() for rows in (slice(1), slice(1, count))[:count]]))
 
     def _in_channels_last(self) -> "Queries":
-        """On a CPU, pooling is several times as fast in that layout. A model that calls ``view`` may not take it."""
-
-        def is_image(leaf: Any) -> bool:
-            return isinstance(leaf, Tensor) and leaf.ndim == 4 and leaf.is_cpu and leaf.is_floating_point()
-
+        """A model that calls ``view`` may not take that layout."""
         if not any(map(is_image, leaves(self.batch))):
             return self
-        batch = map_leaves(lambda x: x.to(memory_format=torch.channels_last) if is_image(x) else x, self.batch)
-        other = replace(self, batch=batch)
+        other = replace(self, batch=channels_last(self.batch))
         return other if self._gives(other[:_SAMPLE]) else self
 
     def _gives(self, compute: Callable[[], Tensor]) -> bool:
