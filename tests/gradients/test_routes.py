@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from pathkernel.gradients import ExampleGradients, Products, matmul
+from pathkernel.gradients import ExampleGradients, Products, factors, matmul, ownership
 from pathkernel.gradients.general import _by_double_backward
-from tests.models import MODELS, Apply, classify, shuffled_inside
+from tests.models import MODELS, Apply, classify, labelled, shuffled_inside
 from tests.training import relative_error
 
 
@@ -75,6 +75,41 @@ def test_a_route_that_depends_on_the_data_is_not_remembered():
     values = classify(model, (x, y))
     expected = one_by_one(values, 1, trained(model))["layer.weight"]
     torch.testing.assert_close(gradients(values)["layer.weight"].dense(), expected)
+
+
+@pytest.mark.parametrize("time_first", [False, True])
+def test_new_lengths_stop_being_probed(time_first, monkeypatch):
+    def forward(m, x):
+        hidden = m.layer(x.transpose(0, 1).contiguous()).transpose(0, 1) if time_first else m.layer(x)
+        return m.head(hidden.tanh().mean(1))
+
+    model, probes, probe = Apply(forward, layer=nn.Linear(4, 5), head=nn.Linear(5, 3)).double(), [], ownership._probe
+    monkeypatch.setattr(ownership, "_probe", lambda *given: probes.append(1) or probe(*given))
+    gradients = ExampleGradients(trained(model))
+    for batch, length in [(4, 3), (4, 5), (4, 2), (4, 7), (3, 4), (4, 1), (6, 6)]:
+        values = classify(model, labelled(length, 4)(batch))
+        found = gradients.layerwise(values, torch.ones_like(values)).gradients
+        expected = one_by_one(values, 1, trained(model))
+        torch.testing.assert_close({name: each.dense() for name, each in found.items()}, expected)
+    assert len(probes) == 3
+
+
+@pytest.mark.parametrize("cut", ["split", "slice"])
+def test_a_ragged_batch_is_not_taken_for_an_even_one(cut):
+    layer = nn.Linear(4, 1).double()
+    gradients = ExampleGradients(trained(layer))
+    for lengths in [(2, 2), (3, 3), (4, 4), (1, 3), (2, 8)]:
+        rows = layer(torch.randn(sum(lengths), 4).double())
+        parts = rows.split(lengths) if cut == "split" else (rows[: lengths[0]], rows[lengths[0] :])
+        values = torch.stack([part.tanh().sum() for part in parts])
+        torch.testing.assert_close(gradients(values)["weight"].dense(), one_by_one(values, 1, trained(layer))["weight"])
+
+
+def test_products_in_bands_agree_with_whole_gradients(monkeypatch):
+    monkeypatch.setattr(factors, "_CACHED_ELEMENTS", 1)
+    left, right, directions = (torch.randn(shape).double() for shape in ((5, 4, 37), (5, 4, 6), (3, 37, 6)))
+    expected = torch.einsum("btm,btn,qmn->qb", left, right, directions)
+    torch.testing.assert_close(factors.Outer(left, right, directions.shape[1:]).dot(directions), expected)
 
 
 class Cube(torch.autograd.Function):

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pathkernel.gradients.matmul import inner_products
+from pathkernel.gradients.matmul import add_inner_products, inner_products
 
 Metric = Tensor | float
 """An elementwise weight in the parameter's shape, or one number for all elements."""
+_CACHED_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**26
 
 
 class Gradient(ABC):
@@ -82,12 +83,23 @@ class Outer(Gradient):
     def dot(self, directions: Tensor) -> Tensor:
         count = len(directions)
         if count * self.rank > count + self.rank:  # forming the gradients first is the cheaper order
-            return super().dot(directions)
+            return self._dot_in_bands(directions.reshape(count, self.left.shape[2], -1))
         batch, rank, height = self.left.shape
         images = inner_products(self.right.flatten(0, 1), directions.reshape(count * height, -1))
         if count == 1:
             return (images.view(batch, -1) * self.left.reshape(batch, -1)).sum(1)[None]
         return (images.view(batch, rank, count, height) * self.left[:, :, None]).sum((1, 3)).T
+
+    def _dot_in_bands(self, directions: Tensor) -> Tensor:
+        """Forms a few rows of all B matrices at a time. Whole ones would not stay in the cache, or fit in memory."""
+        most = _CACHED_ELEMENTS if directions.is_cpu else _DEVICE_ELEMENTS
+        batch, _, width = self.right.shape
+        band, formed = max(16, most // (batch * width)), self.right.new_empty(0)
+        total = directions.new_zeros(len(directions), batch)
+        for part, left in zip(directions.split(band, 1), self.left.split(band, 2), strict=True):
+            torch.bmm(left.mT, self.right, out=formed.resize_(batch, left.shape[2], width))
+            add_inner_products(total, _rows(part), _rows(formed), 1.0)
+        return total
 
     def add_to(self, total: Tensor, rows: slice = slice(None), alpha: float = 1.0) -> None:
         left, right = self.left[rows].mT, self.right[rows]

@@ -16,6 +16,7 @@ _CAST, _TRANSPOSE = "ToCopyBackward0", "TBackward0"
 _COPIES = "Clone Embedding Expand Permute Repeat Select Slice Split SplitWithSizes Squeeze Transpose Unsqueeze View"
 _REARRANGEMENTS = {_CAST, _TRANSPOSE} | {f"{name}Backward{number}" for name in _COPIES.split() for number in (0, 1)}
 _BATCH_NORMS = "NativeBatchNormBackward0", "CudnnBatchNormBackward0"
+_WITH_SETTINGS = *_BATCH_NORMS, "SliceBackward0", "SplitWithSizesBackward0"
 _BIAS_SLOTS = {"ConvolutionBackward0": 2, "AddmmBackward0": 0}
 _SELECTIONS = ("Index", "Masked", "Take", "PackPadded", "Gather", "Scatter", "Sort", "Topk", "Roll", "Embedding")
 
@@ -52,7 +53,7 @@ class Site:
 class Survey:
     sites: list[Site] = field(default_factory=list)
     uncovered: set[str] = field(default_factory=set)  # parameters with a use that no rule covers
-    signature: Hashable | None = None  # equal for graphs that route examples alike; None if the data decides that
+    signature: Hashable | None = None  # equal for graphs that differ only in size; None if the data routes rows
 
 
 def survey(values: Tensor, parameters: Mapping[str, Tensor]) -> Survey:
@@ -69,7 +70,7 @@ def survey(values: Tensor, parameters: Mapping[str, Tensor]) -> Survey:
             continue
         sites = list(_sites(node, names)) if kind in RULES else []
         found.sites += sites
-        outline.append((kind, node._saved_training) if "BatchNorm" in kind else kind)
+        outline.append(_outline(node, kind) if kind.startswith(_WITH_SETTINGS) else kind)
         routed_by_data |= kind.startswith(_SELECTIONS) and not sites and _may_move_rows(node, kind)
         covered = [site.use.slot for site in sites]
         for slot, (source, _) in enumerate(node.next_functions):
@@ -78,7 +79,7 @@ def survey(values: Tensor, parameters: Mapping[str, Tensor]) -> Survey:
                 pending.append(source)
     found.sites = [site for site in found.sites if site.name not in found.uncovered]
     if not routed_by_data:
-        found.signature = (values.shape, *outline, *((site.name, site.use.rows) for site in found.sites))
+        found.signature = (values.ndim, *outline, *(site.name for site in found.sites))
     return found
 
 
@@ -134,6 +135,15 @@ def _sites(node: Node, names: Mapping[int, str]) -> Iterator[Site]:
             source = source.next_functions[0][0]
         if source is not None and source.name() == _LEAF and id(source.variable) in names:
             yield Site(node, use, names[id(source.variable)], source.variable, tuple(chain))
+
+
+def _outline(node: Node, kind: str) -> Hashable:
+    """With the settings that decide whether rows mix, or where a ragged batch is cut."""
+    if kind in _BATCH_NORMS:
+        return kind, node._saved_training
+    if node._saved_dim != 0:
+        return kind
+    return (kind, node._saved_start, node._saved_end) if kind == "SliceBackward0" else (kind, *node._saved_split_sizes)
 
 
 def _may_move_rows(node: Node, kind: str) -> bool:
