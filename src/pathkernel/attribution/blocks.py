@@ -43,6 +43,9 @@ def in_blocks(description: str, queries: Queries, plan: Plan, work: Work) -> dic
         with progress(description, len(blocks) * replica.recording.steps, memory=plan.memory) as advance:
             for rows in blocks:
                 for name, values in work(queries[rows], advance).items():
+                    if len(values) == queries.count:  # needs no second copy
+                        results[name] = values.to("cpu", result_dtype(replica)).contiguous()
+                        continue
                     if name not in results:
                         shape = queries.count, *values.shape[1:]
                         results[name] = allocate(shape, result_dtype(replica), plan.budget // 2)

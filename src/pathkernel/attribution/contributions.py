@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pathkernel.attribution.blocks import result_dtype
 from pathkernel.attribution.explanation import Explanation
 from pathkernel.attribution.scores import one_query
 from pathkernel.attribution.shares import Question, ShareSweep
@@ -25,7 +26,11 @@ class ContributionSweep(ShareSweep):
         super().__init__(queries, confined, **options)
         self._recording = recording = queries.replica.recording
         zeros = partial(torch.zeros, dtype=torch.float64, device=queries.replica.device)
-        self.by_period = zeros(periods, len(recording.ids), self.count)
+        self.contributions = zeros(len(recording.ids), self.count)
+        shape = self.count, periods, len(recording.ids)
+        self._periods, self._period = periods, periods - 1
+        # Until the end, each period holds the sum from its start onwards.
+        self._by_period = zeros(shape if periods > 1 else 0, dtype=result_dtype(self.replica))
         self.by_parameter = {name: zeros(self.count) for name in recording.trained}
         self.by_step = zeros(recording.steps, self.count)
 
@@ -48,18 +53,27 @@ class ContributionSweep(ShareSweep):
             self._add(tape, entry, scores + rounding[:, None] * (sizes / sizes.sum()).nan_to_num())
 
     def results(self) -> dict[str, Tensor]:
-        sums = {"contributions": self.by_period.sum(0), "_by_step": self.by_step}
-        sums |= {"_by_parameter": torch.stack(list(self.by_parameter.values()))}
-        sums |= {"_by_period": self.by_period} if len(self.by_period) > 1 else {}
-        return account(self) | {name: values.movedim(-1, 0) for name, values in sums.items()}
+        found = account(self) | {"contributions": self.contributions.T, "_by_step": self.by_step.T}
+        found["_by_parameter"] = torch.stack(list(self.by_parameter.values()), 1)
+        if self._periods > 1:
+            self._end_periods_after(-1)
+            for period in range(self._periods - 1):
+                self._by_period[:, period] -= self._by_period[:, period + 1]
+            found["_by_period"] = self._by_period
+        return found
 
     def columns(self, entry: Taught) -> Tensor:
         return self._recording.columns(entry.forward.ids or [], self.replica.device)
 
     def _add(self, tape: Tape, entry: Taught, scores: Tensor) -> None:
-        period = tape.step * len(self.by_period) // self._recording.steps
-        self.by_period[period].index_add_(0, self.columns(entry), scores.T)
+        self._end_periods_after(tape.step * self._periods // self._recording.steps)
+        self.contributions.index_add_(0, self.columns(entry), scores.T)
         self.by_step[tape.step].add_(scores.sum(1))
+
+    def _end_periods_after(self, period: int) -> None:
+        while self._period > period:
+            self._by_period[:, self._period] = self.contributions.T
+            self._period -= 1
 
 
 def account(sweep: ContributionSweep) -> dict[str, Tensor]:

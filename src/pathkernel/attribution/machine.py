@@ -39,7 +39,7 @@ class _MachineSweep(ContributionSweep):
     def __init__(self, queries: Queries, confined: Collection[str]) -> None:
         super().__init__(queries, confined)
         self._output, self._output_routes = queries.output, ExampleGradients(self.parameters)
-        self.kernel = torch.zeros_like(self.by_period[0])
+        self.kernel = torch.zeros_like(self.contributions)
 
     def score(self, tape: Tape, entry: Taught) -> None:
         super().score(tape, entry)
@@ -57,7 +57,7 @@ class _MachineSweep(ContributionSweep):
             self.kernel.index_add_(0, self.columns(entry), scores.T.double(), alpha=-1)
 
     def results(self) -> dict[str, Tensor]:
-        terms, kernel, contributions = account(self), self.kernel.T, self.by_period[0].T
+        terms, kernel, contributions = account(self), self.kernel.T, self.contributions.T
         check_finite(kernel, self.queries.first, "kernel")
         return {
             "kernel": kernel,

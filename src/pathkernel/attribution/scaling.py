@@ -28,7 +28,7 @@ def damping(step: Filter, gradient: Tensor) -> Tensor | None:
         return None
     stride = metric.numel() // _SAMPLE | 1
     median = torch.where(gradient.flatten()[::stride] != 0, metric.flatten()[::stride], torch.nan).nanmedian()
-    return (MOST_RATE * median / metric).nan_to_num(1.0).clamp(max=1)
+    return (MOST_RATE * median / metric).nan_to_num_(1.0).clamp_(max=1)
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,11 @@ class Linearised:
             move.parameter if elementwise else inputs.setdefault(PARAMETER, clone(move.parameter).requires_grad_())
         )
         traced = move.rule(move.settings, {**move.state, **inputs}, parameter, inputs[GRADIENT])
-        unit = replace(step, rate=1.0, decay=0.0)
-        factors = {
-            RATE: (traced.rate, lambda: unit.step(move.parameter, move.gradient, move.state.get(step.buffer or ""))[0]),
-            GAIN: (traced.gain, lambda: step.sign * move.gradient + step.penalty * move.parameter),
-        }
-        scaled = {key: value * rest() for key, (value, rest) in factors.items() if isinstance(value, Tensor)}
+        direction, scaled = step.direction(move.parameter, move.gradient), {}
+        if isinstance(traced.rate, Tensor):
+            scaled[RATE] = traced.rate * step.mix(direction, move.state.get(step.buffer or ""))[0].neg_()
+        if isinstance(traced.gain, Tensor):
+            scaled[GAIN] = traced.gain * direction.clone()
         return Linearised(
             replace(step, scaling={}), inputs, {**traced.scaling, **scaled}, elementwise, damping(step, move.gradient)
         )

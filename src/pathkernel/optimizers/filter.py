@@ -40,12 +40,22 @@ class Filter:
 
     def step(self, parameter: Tensor, gradient: Tensor, momentum: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Δ and the new momentum. A momentum of None counts as zero."""
-        direction = self.sign * gradient + self.penalty * parameter
-        mixed = self.from_gradient * direction
-        if self.buffer is not None:
-            momentum = self.gain * direction + (0 if momentum is None else self.momentum * momentum)
-            mixed = mixed + self.from_momentum * momentum
-        return -self.decay * parameter - self.rate * mixed, momentum
+        mixed, momentum = self.mix(self.direction(parameter, gradient), momentum)
+        return (parameter * -self.decay).sub_(self.rate * mixed), momentum
+
+    def direction(self, parameter: Tensor, gradient: Tensor) -> Tensor:
+        """d, which may be ``gradient`` itself."""
+        signed = gradient if self.sign == 1 else self.sign * gradient
+        return signed.add(parameter, alpha=self.penalty) if self.penalty else signed
+
+    def mix(self, direction: Tensor, momentum: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """What ``rate`` multiplies, and the new momentum."""
+        if self.buffer is None:
+            return self.from_gradient * direction, momentum
+        gained = self.gain * direction
+        momentum = gained if momentum is None else gained.add_(momentum, alpha=self.momentum)
+        mixed = self.from_momentum * momentum
+        return mixed.add_(direction, alpha=self.from_gradient) if self.from_gradient else mixed, momentum
 
     @property
     def metric(self) -> Tensor | float:
