@@ -1,9 +1,12 @@
-"""How far `explain` is from 16 Gauss points on every step: python -m benchmarks.quadrature DATA"""
+"""How far `explain` is from adding up, and from 16 Gauss points on every step: python -m benchmarks.quadrature DATA"""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.generated import full_batch
+from benchmarks.speed.measure import Clock
 from benchmarks.workloads import cnn, gpt, mlp
 from pathkernel.attribution.contributions import explain
 from pathkernel.attribution.line import Quadrature
@@ -21,11 +24,23 @@ def errors(job, count):
     return float(why.relative_residual.max()), float((why.contributions[:count] - reference).norm() / reference.norm())
 
 
+def long_run(steps):
+    job = replace(full_batch(), epochs=steps)
+    with TemporaryDirectory() as folder, (clock := Clock()):
+        job.record(folder)
+        why = job.load(folder).explain(job.queries(4), job.output)
+    return f"{steps:,} steps: residual {float(why.relative_residual.max()):.0e}, peak {clock.peak / 1e6:,.0f} MB"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds tiny-shakespeare/input.txt")
     parser.add_argument("--reference", type=int, default=2, help="queries to compare with the reference (2)")
+    parser.add_argument("--steps", type=int, help="instead, the residual and memory of a tiny run of that many steps")
     options = parser.parse_args()
+    if options.steps:
+        print(long_run(options.steps))
+        return
     print("| Workload | Residual | Error |\n|---|---|---|")
     for job in (mlp("momentum"), mlp("adamw"), cnn(), gpt(options.data)):
         residual, error = errors(job, options.reference)
