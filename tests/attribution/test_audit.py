@@ -15,6 +15,7 @@ from pathkernel.attribution import audit_outputs
 from pathkernel.attribution.audit_neighbours import largest
 from pathkernel.attribution.audit_scores import mistake_rates, outvoted_count
 from pathkernel.batches import take
+from tests.models import Apply
 from tests.training import Job
 
 SIZE = 600
@@ -363,3 +364,15 @@ def test_the_disk_budget_does_not_change_the_audit(tmp_path):
     job = Job(examples=60, batch=6, epochs=6)
     roomy, tight = (job.record(tmp_path / str(disk), disk=disk).audit() for disk in (None, 1))
     assert roomy["score"].equals(tight["score"])
+
+
+def test_a_model_written_for_one_example_is_not_given_several(tmp_path):
+    (x, true, labels), model = blobs(3), Apply(lambda m, x: m.net(x[0])[None], net=network(3))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    with pk.record(tmp_path, model, optimizer, cross_entropy) as rec:
+        for row in [*range(60)] * 2:
+            optimizer.zero_grad()
+            rec.loss((x[row : row + 1], labels[row : row + 1]), ids=[row]).mean().backward()
+            optimizer.step()
+    audit = pk.load(tmp_path, model, cross_entropy).audit()
+    assert (audit.suggested == true[:60].numpy())[WRONG[:60].numpy()].sum() >= 2  # of three

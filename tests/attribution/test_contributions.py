@@ -6,7 +6,8 @@ from torch import nn, optim
 import pathkernel as pk
 from pathkernel.attribution.contributions import explain
 from pathkernel.path.queries import Queries
-from tests.models import MODELS, regress
+from tests.models import MODELS, Apply, regress
+from tests.path.loops import full_batch
 from tests.training import OPTIMIZERS, Job, assert_adds_up, assert_same_state, penalty, relative_error
 
 
@@ -116,6 +117,28 @@ def test_budgets_and_query_blocks_do_not_change_the_answer(case, tmp_path):
 
 def value(model, batch):
     return model(batch[0])[:, 0]
+
+
+@pytest.mark.parametrize(
+    "output", [lambda m, b: m(b[0]).squeeze(0).softmax(0)[2:], lambda m, b: next(m.parameters())[0, :1]]
+)
+def test_an_output_that_is_written_for_one_query(output, tmp_path):
+    job = Job(optimizer=OPTIMIZERS["momentum"])
+    job.queries = tuple(part[:1] for part in job.queries)
+    why = job.record(tmp_path).explain(job.queries, output)
+    assert relative_error(why.contributions, job.naive(output=output).contributions) < 2e-3
+
+
+def test_a_large_counter_that_moves_is_unattributed(tmp_path):
+    model = Apply(lambda m, x: m.layer(x) + m.count % 2, layer=nn.Linear(4, 1)).double()
+    model.register_buffer("count", torch.tensor(2**60))
+    model.register_buffer("other", torch.ones(1))
+    data, optimizer = MODELS["regression"].data(5), optim.SGD(model.parameters(), lr=0.01)
+    with pk.record(tmp_path, model, optimizer, regress) as rec:
+        for _ in range(3):
+            model.count += 1
+            full_batch(rec, optimizer, data, 1)
+    assert pk.load(tmp_path, model, regress).explain(data, value).unattributed.tolist() == pytest.approx([1] * 5)
 
 
 def test_converged_ridge_regression_gives_the_representer_weights(tmp_path):

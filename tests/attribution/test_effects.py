@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import pathkernel as pk
@@ -87,11 +88,19 @@ def test_a_formed_jacobian_gives_what_passes_for_each_query_give(coupled, tmp_pa
     model, data, made, make = nn.Sequential(*layers).double(), labelled(2, 9, 9)(8), [], Formed.where_cheaper
     monkeypatch.setattr(Formed, "where_cheaper", lambda *given: made.append(make(*given)) or made[-1])
     together = gauss_newton_of(tmp_path, model, classify, data)
-    assert all(made) != coupled
+    assert {each is None for each in made} == {coupled}
     made.clear()
     singly = pk.load(tmp_path, model, classify).effects(data, curvature="gauss-newton", memory=1).values
     assert not any(made)
     torch.testing.assert_close(together, singly, rtol=1e-9, atol=1e-12)
+
+
+def test_gradient_checkpointing_does_not_change_gauss_newton(tmp_path):
+    body, data = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3, track_running_stats=False)), labelled(2, 3, 3)(6)
+    plain = Apply(lambda m, x: m.body(x).flatten(1), body=body).double()
+    saving = Apply(lambda m, x: checkpoint(m.body, x, use_reentrant=False).flatten(1), body=copy.deepcopy(body))
+    found = [gauss_newton_of(tmp_path / str(n), model, classify, data) for n, model in enumerate((plain, saving))]
+    torch.testing.assert_close(*found)
 
 
 def test_gauss_newton_is_exact_for_a_linear_model_with_a_learned_noise(tmp_path):

@@ -4,7 +4,7 @@ from torch import nn
 
 from pathkernel.gradients import ExampleGradients, Products, factors, matmul, ownership
 from pathkernel.gradients.general import _by_double_backward
-from tests.models import MODELS, Apply, classify, labelled, shuffled_inside
+from tests.models import MODELS, Apply, classify, labelled, raw, shuffled_inside
 from tests.training import relative_error
 
 
@@ -86,12 +86,28 @@ def test_new_lengths_stop_being_probed(time_first, monkeypatch):
     model, probes, probe = Apply(forward, layer=nn.Linear(4, 5), head=nn.Linear(5, 3)).double(), [], ownership._probe
     monkeypatch.setattr(ownership, "_probe", lambda *given: probes.append(1) or probe(*given))
     gradients = ExampleGradients(trained(model))
-    for batch, length in [(4, 3), (4, 5), (4, 2), (4, 7), (3, 4), (4, 1), (6, 6)]:
+    for batch, length in [(4, 3), (4, 5), (4, 2), (4, 7), (3, 4), (6, 6)]:
         values = classify(model, labelled(length, 4)(batch))
         found = gradients.layerwise(values, torch.ones_like(values)).gradients
         expected = one_by_one(values, 1, trained(model))
         torch.testing.assert_close({name: each.dense() for name, each in found.items()}, expected)
     assert len(probes) == 3
+
+
+def test_one_window_says_nothing_about_several():
+    layer = nn.Linear(4, 1).double()
+    gradients = ExampleGradients(trained(layer))
+    for windows, length in [(1, 2), (1, 3), (1, 4), (2, 4), (3, 4)]:
+        values = layer(torch.randn(windows * 4 * length, 4).double()).view(windows, 4, length).tanh().sum((0, 2))
+        torch.testing.assert_close(gradients(values)["weight"].dense(), one_by_one(values, 1, trained(layer))["weight"])
+
+
+def test_gradients_outlive_the_weights_that_a_layer_took_as_input():
+    model = Apply(lambda m, x: x @ (m.left @ m.right), left=raw(4, 2), right=raw(2, 3)).double()
+    values = classify(model, MODELS["mlp"].data(1))
+    found, expected = ExampleGradients(trained(model))(values), one_by_one(values, 1, trained(model))
+    nn.init.zeros_(model.left)
+    torch.testing.assert_close(found["right"].dense(), expected["right"])
 
 
 @pytest.mark.parametrize("cut", ["split", "slice"])
@@ -126,11 +142,12 @@ class Cube(torch.autograd.Function):
 
 def test_a_function_without_a_second_derivative_is_not_scored_as_zero():
     model = Apply(lambda m, x: Cube.apply(m.layer(x)) + m.layer(x), layer=nn.Linear(4, 3)).double()
-    values = classify(model, MODELS["mlp"].data(5))
-    direction = torch.randn(1, 3, 4).double()
+    products, data, direction = Products(), MODELS["mlp"].data(5), torch.randn(1, 3, 4).double()
+    products(classify(model.layer, data), torch.ones(5).double(), [model.layer.weight], [direction])  # a sound graph
+    values = classify(model, data)
     expected = one_by_one(values, 1, trained(model))["layer.weight"].flatten(1) @ direction.flatten()
     torch.testing.assert_close(
-        Products()(values, torch.ones_like(values), [model.layer.weight], [direction])[0], expected
+        products(values, torch.ones_like(values), [model.layer.weight], [direction])[0], expected
     )
 
 

@@ -86,13 +86,14 @@ def test_a_compiler_that_draws_its_own_masks_is_refused_by_name(tmp_path):
 
 
 @needs_gpu
+@pytest.mark.parametrize(("optimizer", "dtype"), [("momentum", torch.float64), ("adamw_fused", torch.float32)])
 @pytest.mark.parametrize("case", MODELS)
-def test_runs_on_a_gpu_add_up(case, tmp_path):
-    job = Job(case, OPTIMIZERS["momentum"], device="cuda")
+def test_runs_on_a_gpu_add_up(case, optimizer, dtype, tmp_path):
+    job = Job(case, OPTIMIZERS[optimizer], dtype=dtype, device="cuda", clip=1.0)
     run = job.record(tmp_path)
     why = run.explain(job.queries)
     assert why.contributions.is_cpu
-    assert_adds_up(why, 1e-8)
+    assert_adds_up(why, 1e-8 if dtype == torch.float64 else 1e-3)  # cuDNN convolves in TF32
     assert run.effects(job.queries).values.is_cpu
 
 

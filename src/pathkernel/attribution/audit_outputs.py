@@ -132,7 +132,8 @@ def passes_for(replica: Replica, batch: Batch) -> tuple[int, bool]:
         queries = Queries.of(replica, batch, None)
     except PathKernelError:
         return 1, False
-    if queries.rows is not None:  # examples depend on each other, or are not on the first axis
+    # Examples may depend on each other, or not be on the first axis. A batch of one cannot show that.
+    if queries.rows is not None or queries.count == 1:
         return 1, False
     tensors = [leaf for leaf in leaves(queries.batch) if isinstance(leaf, Tensor)]
     size = graph_bytes(replica, queries)[1] + bytes_in([*tensors, *replica.parts.tensors])

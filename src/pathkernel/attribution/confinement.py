@@ -28,6 +28,9 @@ def confined_parameters(queries: Queries) -> list[str]:
     rules = {rule_for(optimizer_class(each["class"])) for each in replica.recording.manifest["optimizers"]}
     sample = queries[[row % queries.count for row in range(_SAMPLE)]]  # one row alone has other layer rules
     replica.seek(replica.recording.steps)
+    replica.evaluate()
+    if queries.count == 1 and not sample.can_split():  # an output or a model that is written for one example
+        return []
     last = Confinement.of(sample, replica.trained).subspaces
     last = {name: each for name, each in last.items() if rules <= SCALAR or isinstance(each, Rows)}
     if not last:
@@ -81,10 +84,8 @@ class Confinement:
     def restrict(self, name: str, step: Filter) -> Filter:
         if name not in self:
             return step
-        rate, gain = map(self.subspaces[name].restrict, (step.rate, step.gain))
-        assert rate is not None
-        assert gain is not None
-        return replace(step, rate=rate, gain=gain)
+        subspace = self.subspaces[name]
+        return replace(step, rate=subspace.restrict(step.rate), gain=subspace.restrict(step.gain))
 
     def dot(self, gradients: Mapping[str, Gradient], projected: Mapping[str, Tensor]) -> Tensor:
         """``(Q,)`` products, summed over the parameters."""

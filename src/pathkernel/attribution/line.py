@@ -162,7 +162,7 @@ class Lines:
     def _output_at(self, point: Point) -> Tensor:
         self._replica.parts.set_parameters(point.parameters)
         self._replica.parts.set_buffers(point.buffers)
-        return self._queries().detach()
+        return self._queries().detach().clone()  # it may be a view of a weight
 
     def _gradients_at(self, queries: Queries, tape: Tape, fraction: float) -> dict[str, Gradient]:
         with torch.no_grad():
@@ -177,9 +177,13 @@ class Lines:
 
     def _buffers_moved(self, tapes: Sequence[Tape]) -> list[bool]:
         def moved(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> Tensor:
-            if not before or [each.shape for each in before.values()] != [each.shape for each in after.values()]:
-                return torch.full((), bool(before or after), device=self._replica.device)
-            one, other = (torch.cat([each.to_dense().flatten() for each in part.values()]) for part in (before, after))
-            return one.ne(other).any()
+            one, other = self._bytes_of(before), self._bytes_of(after)
+            return one.ne(other).any() if one.shape == other.shape else one.new_ones((), dtype=torch.bool)
 
+        if not self._replica.parts.has_buffers:
+            return [False] * len(tapes)
         return torch.stack([moved(tape.before.buffers, tape.after.buffers) for tape in tapes]).tolist()
+
+    def _bytes_of(self, buffers: Mapping[str, Tensor]) -> Tensor:
+        parts = (each.to_dense().contiguous().view(-1).view(torch.uint8) for each in buffers.values() if each.numel())
+        return torch.cat([torch.empty(0, dtype=torch.uint8, device=self._replica.device), *parts])

@@ -66,22 +66,24 @@ def jacobian_rows(values: Tensor, weights: Tensor, inputs: Sequence[Tensor]) -> 
 class Products:
     """``directions[q] · ∇(weights * values)[b].sum()``, as ``(Q, B)``. ``directions`` has ``(Q, *shape)`` per input.
 
-    Keep one for a model. Checking the second derivative waits for the device, so it is done once after each ``doubt``.
+    Keep one for a model. Checking the second derivative waits for the device, so it is done once for each set of
+    operations, and again after each ``doubt``.
     """
 
     def __init__(self) -> None:
-        self._trusted = False
+        self._trusted: set[frozenset[str]] = set()
 
     def doubt(self) -> None:
-        self._trusted = False
+        self._trusted.clear()
 
     def __call__(
         self, values: Tensor, weights: Tensor, inputs: Sequence[Tensor], directions: Sequence[Tensor]
     ) -> Tensor:
         if len(directions[0]) < len(values):
-            found = _by_double_backward(values, weights, inputs, directions, check=not self._trusted)
-            self._trusted = found is not None
+            operations = frozenset(node.name() for node in nodes_behind([values]))
+            found = _by_double_backward(values, weights, inputs, directions, check=operations not in self._trusted)
             if found is not None:
+                self._trusted.add(operations)
                 return found
         return torch.cat([_contract(directions, rows) for rows in jacobian_rows(values, weights, inputs)], 1)
 

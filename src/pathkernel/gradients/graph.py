@@ -53,6 +53,7 @@ class Site:
 class Survey:
     sites: list[Site] = field(default_factory=list)
     uncovered: set[str] = field(default_factory=set)  # parameters with a use that no rule covers
+    nodes: list[Node] = field(default_factory=list)
     signature: Hashable | None = None  # equal for graphs that differ only in size; None if the data routes rows
 
 
@@ -70,6 +71,7 @@ def survey(values: Tensor, parameters: Mapping[str, Tensor]) -> Survey:
             continue
         sites = list(_sites(node, names)) if kind in RULES else []
         found.sites += sites
+        found.nodes.append(node)
         outline.append(_outline(node, kind) if kind.startswith(_WITH_SETTINGS) else kind)
         routed_by_data |= kind.startswith(_SELECTIONS) and not sites and _may_move_rows(node, kind)
         covered = [site.use.slot for site in sites]
@@ -148,11 +150,10 @@ def _outline(node: Node, kind: str) -> Hashable:
 
 def _may_move_rows(node: Node, kind: str) -> bool:
     """Whether a selection could put one example's values in another's row, depending on the data."""
-    if kind.startswith("MaskedFill"):
+    sources = (source for source, _ in node.next_functions if source is not None)
+    if kind.startswith("MaskedFill") or all(source.name() == _LEAF for source in sources):
         return False
     if kind == "IndexBackward0":
         first = node._saved_indices[0]
-        return first is not None and not torch.equal(
-            first.flatten().long(), torch.arange(first.numel()).to(first.device)
-        )
+        return first is not None and not first.flatten().long().equal(torch.arange(first.numel(), device=first.device))
     return getattr(node, "_saved_dim", 0) == 0

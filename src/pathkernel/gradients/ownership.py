@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from pathkernel.gradients.graph import Site, Survey
-from pathkernel.gradients.layers import Group
+from pathkernel.gradients.layers import Group, output_shape
 
 Strides = list[int | None]
 """For each site, the length of the runs of rows that cycle through the examples. None where examples are coupled."""
@@ -21,18 +21,26 @@ class Ownership:
     """Remembers what probing found, since a probe costs a second backward pass and waits for the device."""
 
     def __init__(self) -> None:
-        self._found: dict[Hashable, dict[_Shape, Strides]] = defaultdict(dict)
+        self._found: dict[Hashable, Strides] = {}
+        self._alike: dict[Hashable, dict[_Shape, Strides]] = defaultdict(dict)
 
     def strides(self, values: Tensor, weights: Tensor, graph: Survey, deltas: Sequence[Tensor | None]) -> Strides:
-        known = {} if graph.signature is None else self._found[graph.signature]
         shape = len(values), *(site.use.rows for site in graph.sites)
         if shape[0] == 1:
             return [1] * len(graph.sites)
-        if strides := known.get(shape) or _by_analogy(known, shape):
+        if graph.signature is None:
+            return _probe(values, weights, graph.sites, deltas)[0]
+        if (strides := self._found.get((graph.signature, values.shape, shape))) is not None:
             return strides
-        strides, certain = _probe(values, weights, graph.sites, deltas)
-        if certain:
-            known[shape] = strides
+        # An axis of length one could be anywhere, so it shows nothing about longer ones.
+        short = tuple(tuple(size == 1 for size in output_shape(node)) for node in graph.nodes)
+        alike = self._alike[graph.signature, short]
+        if (strides := _by_analogy(alike, shape)) is None:
+            strides, certain = _probe(values, weights, graph.sites, deltas)
+            if not certain:
+                return strides
+            alike[shape] = strides
+        self._found[graph.signature, values.shape, shape] = strides
         return strides
 
 
@@ -63,12 +71,16 @@ def output_gradients(
     return found[: len(sites)], found[len(sites) :]
 
 
-def grouping(batch: int, stride: int, dtype: torch.dtype) -> Group:
-    """Rows come in runs of ``stride`` that cycle through the examples, which covers batch-first and time-first."""
+def grouping(batch: int, stride: int, dtype: torch.dtype, live: Collection[int]) -> Group:
+    """Rows come in runs of ``stride`` that cycle through the examples, which covers batch-first and time-first.
+
+    What lies in the storage at one of the ``live`` addresses is copied, since weights move on.
+    """
 
     def group(tensor: Tensor, leading: int) -> Tensor:
         rest = tensor.shape[leading:]
         rows = tensor.detach() if tensor.requires_grad else tensor
+        rows = rows.clone() if rows.untyped_storage().data_ptr() in live else rows
         if math.prod(tensor.shape[:leading]) != batch * stride:
             rows = rows.reshape(-1, batch, stride, *rest).transpose(0, 1)
         rows = rows.reshape(batch, -1, *rest)

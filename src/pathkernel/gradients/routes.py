@@ -68,10 +68,10 @@ class ExampleGradients:
         deltas, ordinary = output_gradients(values, weights, sites, totals)
         strides = self._ownership.strides(values, weights, found, deltas)
         rest |= {site.name for site, stride in zip(sites, strides, strict=True) if stride is None}
-        parts = defaultdict(list)
+        parts, live = defaultdict(list), {each.untyped_storage().data_ptr() for each in self.parameters.values()}
         with torch.no_grad():
             for site, delta, stride in zip(sites, deltas, strides, strict=True):
                 if stride is not None and delta is not None and site.name not in rest:
-                    group = grouping(len(values), stride, working_dtype(site.parameter.dtype))
+                    group = grouping(len(values), stride, working_dtype(site.parameter.dtype), live)
                     parts[site.name].append(site.gradient(delta, group))
         return Layerwise({name: combine(uses) for name, uses in parts.items()}, sorted(rest), ordinary)

@@ -44,8 +44,8 @@ class Subspace(ABC):
         """Each query's coordinates of one tensor in the parameter's shape."""
 
     @abstractmethod
-    def restrict(self, factor: Metric) -> Metric | None:
-        """What an elementwise factor does to the coordinates. None if it leads out of the subspace."""
+    def restrict(self, factor: Metric) -> Metric:
+        """What an elementwise factor does to the coordinates."""
 
     def coordinates(self, gradient: Gradient) -> tuple[Tensor, Tensor]:
         """Of each query's own gradient; and whether any of them lies outside."""
@@ -82,8 +82,9 @@ class Span(Subspace):
     def project(self, tensor: Tensor) -> Tensor:
         return inner_products(self.units, tensor.reshape(-1, self.units.shape[1]).to(self.units.dtype))
 
-    def restrict(self, factor: Metric) -> Metric | None:
-        return None if isinstance(factor, Tensor) else factor
+    def restrict(self, factor: Metric) -> Metric:
+        assert not isinstance(factor, Tensor), "only a number keeps this subspace"
+        return factor
 
     def coordinates(self, gradient: Gradient) -> tuple[Tensor, Tensor]:
         if not isinstance(gradient, Outer) or gradient.right.shape != self.inputs.shape:
@@ -139,7 +140,7 @@ class Rows(Subspace):
     def project(self, tensor: Tensor) -> Tensor:
         return F.embedding(self.rows, tensor) * self.real
 
-    def restrict(self, factor: Metric) -> Metric | None:
+    def restrict(self, factor: Metric) -> Metric:
         return F.embedding(self.rows, factor.expand(self.shape)) if isinstance(factor, Tensor) else factor
 
     def coordinates(self, gradient: Gradient) -> tuple[Tensor, Tensor]:

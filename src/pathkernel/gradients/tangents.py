@@ -25,15 +25,14 @@ def first_order(roots: Sequence[Tensor]) -> Iterator[None]:
     with ExitStack() as hooks:
         for node in nodes_behind(roots):
             if rule := _RULES.get(node.name()):
-                hooks.enter_context(node.register_hook(partial(_restate, rule, node)))
+                with torch.no_grad():  # now, as gradient checkpointing gives each saved tensor once in a pass
+                    hooks.enter_context(node.register_hook(partial(_restate, rule(node))))
         yield
 
 
-def _restate(rule: Callable[[Node], Tangent], node: Node, found: Sequence[Any], deltas: Sequence[Any]) -> Any:
+def _restate(tangent: Tangent, found: Sequence[Any], deltas: Sequence[Any]) -> Any:
     if deltas[0] is None or not deltas[0].requires_grad:
         return None
-    with torch.no_grad():
-        tangent = rule(node)
     return _Transposed.apply(tangent, deltas[0], *(each if each is None else each.detach() for each in found))
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from pathkernel.batches import Batch, batch_size, channels_last, is_image, leaves, take
+from pathkernel.batches import Batch, batch_size, channels_last, leaves, take
 from pathkernel.budget import Size, bytes_in
 from pathkernel.errors import PathKernelError
 from pathkernel.gradients import ExampleGradients, Metric, working_dtype
@@ -16,6 +16,7 @@ from pathkernel.kernels.base import Kernel
 from pathkernel.kernels.blocks import Blocks, fit
 from pathkernel.kernels.calling import adopt, call_on_any, snapshot
 from pathkernel.kernels.products import Jacobians, for_many_products
+from pathkernel.path.queries import gains_from_channels_last
 
 Output = Literal["trace", "full"] | int | Callable[[Any, Batch], Tensor]
 
@@ -119,17 +120,8 @@ class TangentKernel(Kernel):
         return values[:, self._output, None]
 
     def _gains_from_channels_last(self, sample: Batch) -> bool:
-        """Whether there are images, and the model takes them in that layout. One that calls ``view`` may not."""
-        if not (self._like.is_cpu and any(map(is_image, leaves(sample)))):
-            return False
-        try:
-            with torch.inference_mode(False), torch.enable_grad():
-                expected, found = self._values(sample), self._values(channels_last(sample))
-                torch.autograd.grad(found.sum(), list(self._gradients.parameters.values()), allow_unused=True)
-        except Exception:  # the model took the plain layout already
-            return False
-        tolerance = torch.finfo(found.dtype).eps ** 0.5
-        return torch.allclose(expected, found, rtol=tolerance, atol=tolerance)
+        parameters = list(self._gradients.parameters.values())
+        return self._like.is_cpu and gains_from_channels_last(self._values, sample, parameters)
 
     def _cost(self, sample: Batch) -> tuple[int, int, int, int]:
         """Bytes for each example and each pair, the most rows worth a block, and the result's rows for an example."""

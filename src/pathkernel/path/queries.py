@@ -54,7 +54,7 @@ class Queries:
         whole = Queries(replica, output or log_likelihood(replica.loss), batch, size or 1)
         whole = whole if output else replace(whole, name="the log-likelihood")
         before = randomness.seed(replica.device)
-        if size is not None and whole._can_split() and not randomness.drawn_from(before, replica.device):
+        if size is not None and whole.can_split() and not randomness.drawn_from(before, replica.device):
             return whole._in_channels_last()
         try:
             values = whole()
@@ -121,27 +121,20 @@ class Queries:
             )
         return 3 * size // sample.count
 
-    def _can_split(self) -> bool:
+    def can_split(self) -> bool:
         """Rows are not queries in a time-first batch, or one with offsets, and queries may depend on each other."""
         count = min(self.count, _SAMPLE)
-        return self._gives(lambda: torch.cat([self[rows]() for rows in (slice(1), slice(1, count))[:count]]))
-
-    def _in_channels_last(self) -> "Queries":
-        """A model that calls ``view`` may not take that layout."""
-        if not any(map(is_image, leaves(self.batch))):
-            return self
-        other = replace(self, batch=channels_last(self.batch))
-        return other if self._gives(other[:_SAMPLE]) else self
-
-    def _gives(self, compute: Callable[[], Tensor]) -> bool:
-        """Whether ``compute`` is another way to the first few outputs."""
+        parts = (slice(1), slice(1, count))[:count]
         try:
-            expected, found = self[:_SAMPLE](), compute()
-            tolerance = torch.finfo(expected.dtype).eps ** 0.5
-            same = torch.allclose(expected, found, rtol=tolerance, atol=tolerance, equal_nan=True)
-            return expected.shape == found.shape == (min(self.count, _SAMPLE),) and same
+            whole = self[:count]()
+            return whole.shape == (count,) and _agree(whole, torch.cat([self[rows]() for rows in parts]))
         except Exception:  # the plain way is taken next, and raises what is really wrong
             return False
+
+    def _in_channels_last(self) -> "Queries":
+        sample, trained = self[:_SAMPLE], list(self.replica.trained.values())
+        gains = gains_from_channels_last(lambda batch: replace(sample, batch=batch)(), sample.batch, trained)
+        return replace(self, batch=channels_last(self.batch)) if gains else self
 
 
 @dataclass(frozen=True)
@@ -170,6 +163,24 @@ class Pooled(Queries):
     def check(self) -> int:
         check_finite(torch.cat([part.values() for part in self.parts]), 0, "output")
         return self.parts[0].check() * self.parts[0].count
+
+
+def gains_from_channels_last(compute: Callable[[Batch], Tensor], sample: Batch, parameters: Sequence[Tensor]) -> bool:
+    """Whether there are images, and the model takes them in that layout. One that calls ``view`` may not."""
+    if not any(map(is_image, leaves(sample))):
+        return False
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            expected, found = compute(sample), compute(channels_last(sample))
+            torch.autograd.grad(found.sum(), parameters, allow_unused=True)
+    except Exception:  # the plain layout is taken then
+        return False
+    return _agree(expected, found)
+
+
+def _agree(one: Tensor, other: Tensor) -> bool:
+    tolerance = torch.finfo(one.dtype).eps ** 0.5
+    return one.shape == other.shape and torch.allclose(one, other, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 def graph_bytes(replica: Replica, compute: Callable[[], Any]) -> tuple[Any, int]:

@@ -53,7 +53,8 @@ class Pass:
     def reweighted(self, factor: Callable[[Id], float]) -> "Pass":
         if self.forward.ids is None:
             return self
-        factors = self.weights.new_tensor(list(map(factor, self.forward.ids)))
+        factors = torch.tensor(list(map(factor, self.forward.ids)), dtype=self.weights.dtype)
+        factors = to_device(factors, self.weights.device)
         return replace(self, weights=self.weights * factors.view(-1, *(1,) * (self.weights.ndim - 1)))
 
 
