@@ -94,6 +94,15 @@ def test_new_lengths_stop_being_probed(time_first, monkeypatch):
     assert len(probes) == 3
 
 
+def test_a_batch_of_one_takes_the_layer_rules():
+    model = MODELS["mlp"].model()
+    values = classify(model, MODELS["mlp"].data(1))
+    found = ExampleGradients(trained(model)).layerwise(values, torch.ones_like(values))
+    assert found.rest == []
+    dense = {name: each.dense() for name, each in found.gradients.items()}
+    torch.testing.assert_close(dense, one_by_one(values, 1, trained(model)))
+
+
 def test_one_window_says_nothing_about_several():
     layer = nn.Linear(4, 1).double()
     gradients = ExampleGradients(trained(layer))

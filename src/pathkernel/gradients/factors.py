@@ -85,10 +85,11 @@ class Outer(Gradient):
         if count * self.rank > count + self.rank:  # forming the gradients first is the cheaper order
             return self._dot_in_bands(directions.reshape(count, self.left.shape[2], -1))
         batch, rank, height = self.left.shape
-        images = inner_products(self.right.flatten(0, 1), directions.reshape(count * height, -1))
+        right, stacked = self.right.flatten(0, 1), directions.reshape(count * height, -1)
         if count == 1:
-            return (images.view(batch, -1) * self.left.reshape(batch, -1)).sum(1)[None]
-        return (images.view(batch, rank, count, height) * self.left[:, :, None]).sum((1, 3)).T
+            return (inner_products(right, stacked).view(batch, -1) * self.left.reshape(batch, -1)).sum(1)[None]
+        images = inner_products(stacked, right).view(count, height, -1).mul_(self.left.flatten(0, 1).T.contiguous())
+        return images.sum(1).view(count, batch, rank).sum(2)
 
     def _dot_in_bands(self, directions: Tensor) -> Tensor:
         """Forms a few rows of all B matrices at a time. Whole ones would not stay in the cache, or fit in memory."""

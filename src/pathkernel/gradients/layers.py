@@ -51,7 +51,10 @@ def _total(grouped: Tensor) -> Tensor:
 def _broadcast(node: Node, slot: int, factor: Callable[[], Tensor | float] | None = None) -> Iterator[Use]:
     """An operand that is broadcast over the output's leading dimensions, and multiplied by ``factor``."""
     shape, full = _operand_shape(node, slot), output_shape(node)
-    if shape is None or shape.numel() == full.numel():
+    if shape is None:
+        return
+    is_parameter = not node.next_functions[slot][0].next_functions
+    if shape.numel() == full.numel() and not is_parameter:  # a parameter is still shared by a batch of one
         return
     padded = (1,) * (len(full) - len(shape)) + tuple(shape)
     leading = next((axis for axis, size in enumerate(padded) if size != 1), len(padded))

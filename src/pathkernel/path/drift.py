@@ -9,7 +9,6 @@ from torch import Tensor
 
 from pathkernel.errors import ReplayError
 from pathkernel.path.events import Forward
-from pathkernel.path.state import norms
 
 _MOST_DRIFT = 0.1
 CAUSES = {
@@ -36,10 +35,12 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 def distance(one: Mapping[str, Tensor], other: Mapping[str, Tensor] | None = None) -> float:
     """The Euclidean distance over the keys of ``one``, where a missing tensor is zero."""
-    gaps = [tensor.detach().to_dense().double() for tensor in one.values()]
-    if other:
-        gaps = [gap - other[key].to(gap.device) if key in other else gap for key, gap in zip(one, gaps, strict=True)]
-    return math.hypot(*norms(gaps))
+
+    def gap(key: str) -> Tensor:  # one at a time, since all at once would take four copies of a model
+        values = one[key].detach().to_dense().double()
+        return torch.linalg.vector_norm(values - other[key].to(values.device) if other and key in other else values)
+
+    return math.hypot(*torch.stack([gap(key) for key in one]).tolist()) if one else 0.0
 
 
 class Drift:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pathkernel.gradients.matmul import AVX512
 from pathkernel.kernels.infinite.quadrature import TERMS, Curve, Quadrature
 
 _MAGNITUDES = torch.logspace(-4, 6, 401, dtype=torch.float64)
@@ -60,7 +61,8 @@ class Ramp(Activation):
         bend = (self.above - self.below) ** 2 / (2 * math.pi)
         scale = left[0] * right[0]
         cosine = _correlation(covariance, scale)
-        angle = torch.from_numpy(np.arccos(cosine.numpy()))  # four times as fast as torch's
+        # NumPy's is four times as fast as torch's with AVX-512, and a third as fast without.
+        angle = torch.from_numpy(np.arccos(cosine.numpy())) if AVX512 else cosine.acos()
         slope = torch.sub(_ONE * (self.above * self.below + math.pi * bend), angle, alpha=bend, out=angle)
         sine = torch.addcmul(_ONE, cosine, cosine, value=-1, out=cosine).sqrt_()
         return [torch.mul(covariance, slope).addcmul_(scale, sine, value=bend), slope]
