@@ -12,6 +12,7 @@ from pathkernel.gradients import Dense, ExampleGradients, Gradient, working_dtyp
 from pathkernel.gradients.subspaces import Rows, Subspace
 from pathkernel.optimizers import SCALAR, Filter, optimizer_class, rule_for
 from pathkernel.path.queries import Queries
+from pathkernel.path.state import stacked_norms
 
 _SAMPLE = 4
 
@@ -99,7 +100,7 @@ class Confinement:
         """``(Q,)``, summed over the parameters."""
         shared = [each for name, each in projected.items() if name not in self]
         own = (projected[name].flatten(1).square().sum(1) for name in self.subspaces)
-        total = sum(own, torch.stack(torch._foreach_norm(shared)).square().sum() if shared else 0)
+        total = sum(own, stacked_norms(shared).square().sum() if shared else 0)
         return total.expand(self.count)  # type: ignore[union-attr]
 
     def products(self, name: str, held: Tensor, gradient: Gradient) -> Tensor:

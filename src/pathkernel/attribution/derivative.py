@@ -126,7 +126,7 @@ class DerivativeSweep(Sweep):
 
     def run(self, plan: Plan, advance: Callable[[], None]) -> None:
         """Checks the curvature on an early step first: the gradients of a saturated loss are mostly rounding."""
-        self._room = plan.budget - plan.memory
+        self._room = plan.spare
         step = min(_CHECKED_STEP, self.replica.recording.steps - 1)
         self.replica.seek(step)
         (tape,) = Taper(self.replica, lambda move: None, None).run(step + 1)
@@ -194,7 +194,8 @@ class DerivativeSweep(Sweep):
         if self._statistics:
             sizes = torch.stack(torch._foreach_norm([each.values for each in self._statistics.values()], torch.inf))
             faded = (sizes < torch.finfo(sizes.dtype).eps * self._largest).tolist()
-            self._statistics = dict(compress(self._statistics.items(), (not each for each in faded)))
+            for name in compress(list(self._statistics), faded):
+                del self._statistics[name]
 
     def _adjoint(self, name: str, statistics: Mapping[str, Tensor]) -> Scaled:
         if name in statistics and name not in self._statistics:

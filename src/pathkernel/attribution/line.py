@@ -97,9 +97,9 @@ class Lines:
     def _midpoint(self, tape: Tape, buffers_moved: bool) -> _Midpoint:
         start, end = tape.before.parameters, tape.after.parameters
         last = self._known[1] if self._known and self._known[0] is tape.after else self._output_at(tape.after)
-        self._known = tape.before, self._output_at(tape.before)
-        first = self._output_at(Point(start, tape.after.buffers)) if buffers_moved else self._known[1]
+        self._known = tape.before, (first := self._output_at(tape.before))
         if buffers_moved:
+            first = self._output_at(Point(start, tape.after.buffers))
             self.moved_by_buffers += first.double() - self._known[1]
         gradients = self._gradients_at(self._queries, tape, 0.5)
         if self._noise is None or tape.step % _NOISE_INTERVAL == 0:
@@ -121,14 +121,16 @@ class Lines:
         variation = self._variation + moved.square().cumsum(0)
         later = steps - window[0].tape.step + torch.arange(len(window), device=moved.device)
         allowed = self._quadrature.tolerance * (variation * steps / later[:, None]).sqrt() + 10 * noise
-        defects = moved - along
+        midpoint_defects = moved - along
+        defects = midpoint_defects.clone()
         for points in self._quadrature.points:
             if not len(rough := (defects.abs() > allowed).nonzero()):
                 break
             for place, pairs in groupby(rough.tolist(), lambda pair: pair[0]):
                 rows = [row for _, row in pairs]
                 index, rough = rough[: len(rows), 1], rough[len(rows) :]
-                defects[place, index] = (moved - along)[place, index] - self._split(window[place], rows, index, points)
+                added = self._split(window[place], rows, index, points)
+                defects[place, index] = midpoint_defects[place, index] - added
         defects = torch.where(defects.abs() > noise, defects, 0)
         self._variation = variation[-1]
         self.travelled += moved.abs().sum(0)
@@ -149,9 +151,8 @@ class Lines:
             if node == 0:
                 own += weight / 2
                 continue
-            for name, each in confinement.coordinates(self._gradients_at(queries, step.tape, (node + 1) / 2))[
-                0
-            ].items():
+            gradients, _ = confinement.coordinates(self._gradients_at(queries, step.tape, (node + 1) / 2))
+            for name, each in gradients.items():
                 each.add_to(sums[name], alpha=weight / 2)
         for place, row in enumerate(rows):
             for name, each in step.gradients.items():

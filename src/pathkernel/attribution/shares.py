@@ -80,7 +80,7 @@ class ShareSweep(Sweep):
 
     def enter(self, stretch: Sequence[Tape], plan: Plan) -> Iterator[Tape]:
         self._products.doubt()
-        for tape, mean in self.lines.backwards(stretch, max(0, plan.budget - plan.memory)):
+        for tape, mean in self.lines.backwards(stretch, plan.spare):
             self._mean = mean
             yield tape
         del self._mean

@@ -1,9 +1,9 @@
 """Per-example gradients of any autograd graph, and products with them."""
 
-from pathkernel.gradients.factors import Dense, Gradient, Metric
+from pathkernel.gradients.factors import Dense, Gradient, Metric, widened, working_dtype
 from pathkernel.gradients.general import Products
 from pathkernel.gradients.matmul import inner_products
-from pathkernel.gradients.routes import ExampleGradients, Layerwise, widened, working_dtype
+from pathkernel.gradients.routes import ExampleGradients, Layerwise
 
 __all__ = [
     "Dense",

@@ -15,6 +15,15 @@ Metric = Tensor | float
 _CACHED_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**26
 
 
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Sums of gradients are never kept in half precision."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(working_dtype(tensor.dtype))
+
+
 class Gradient(ABC):
     """B gradients of one parameter."""
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from pathkernel.gradients.factors import working_dtype
 from pathkernel.gradients.graph import Site, Survey
 from pathkernel.gradients.layers import Group, output_shape
 
@@ -116,7 +117,7 @@ def _fitting_strides(delta: Tensor, echo: Tensor, scales: Tensor, rows: int) -> 
     if left_over or not each:
         return []
     mix = torch.rand(delta.numel() // rows, generator=torch.Generator().manual_seed(0)).to(delta.device) + 0.5
-    dtype = torch.promote_types(delta.dtype, torch.float32)
+    dtype = working_dtype(delta.dtype)
     before, after = (part.reshape(rows, -1).to(dtype) @ mix.to(dtype) for part in (delta, echo))
     tolerance = 100 * torch.finfo(dtype).eps * after.abs().max()
 

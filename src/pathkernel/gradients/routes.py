@@ -7,19 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pathkernel.gradients.factors import Dense, Gradient, combine
+from pathkernel.gradients.factors import Dense, Gradient, combine, working_dtype
 from pathkernel.gradients.general import jacobian_rows
 from pathkernel.gradients.graph import Survey, survey
 from pathkernel.gradients.ownership import Ownership, grouping, output_gradients
-
-
-def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Sums of gradients are never kept in half precision."""
-    return torch.promote_types(dtype, torch.float32)
-
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(working_dtype(tensor.dtype))
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ Fetch = Callable[[Any, int], bytearray | memoryview]
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_NUMBERS = {type(None), bool, int, float}
+NUMBERS = {type(None), bool, int, float}
 _LONG_TEXT = 32  # characters; shorter strings cost less in the log than a reference to them would
 
 
@@ -49,7 +49,7 @@ def raw(value: Tensor | np.ndarray) -> memoryview:
 def encode(value: Any, keep: Keep) -> Any:
     """The commonest kinds come first, as this runs many times in each step."""
     kind = type(value)
-    if kind in _NUMBERS or (kind is str and len(value) <= _LONG_TEXT):
+    if kind in NUMBERS or (kind is str and len(value) <= _LONG_TEXT):
         return value
     if kind is dict:
         return ["dict", _pairs(value, keep)]
@@ -70,7 +70,7 @@ def encode(value: Any, keep: Keep) -> Any:
     if isinstance(value, bytes):
         return ["bytes", len(value), keep(memoryview(value), 1)]
     if isinstance(value, np.generic):
-        return value.item() if type(value.item()) in _NUMBERS else str(value)
+        return value.item() if type(value.item()) in NUMBERS else str(value)
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         return ["objects", value.shape, [encode(item, keep) for item in value.flat]]
     if isinstance(value, np.ndarray) and value.dtype.fields is None:

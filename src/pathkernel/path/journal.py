@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pathkernel.errors import RecordingError
+from pathkernel.path.codec import NUMBERS
 from pathkernel.path.events import Backward, Buffers, Clear, Clip, Event, Forward, Scale, Step, Update
 from pathkernel.path.sources import Origin
 from pathkernel.path.state import Parts, clone
 from pathkernel.path.validation import group_indices
 from pathkernel.path.watch import GradientWatch, ValueWatch
-
-_CONSTANTS = {type(None), bool, int, float}
 
 
 class NotFiniteError(RecordingError):
@@ -132,7 +131,7 @@ class Journal:
         self.trained.update(sizes)
         settings = [
             {
-                key: value if type(value) in _CONSTANTS else _copied(value)
+                key: value if type(value) in NUMBERS else _copied(value)
                 for key, value in group.items()
                 if key in optimizer.defaults
             }

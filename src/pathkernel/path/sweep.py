@@ -35,6 +35,10 @@ class Plan:
     memory: int  # the estimate of what it needs
     budget: int
 
+    @property
+    def spare(self) -> int:
+        return max(0, self.budget - self.memory)
+
     @staticmethod
     def make(replica: Replica, budget: int, queries: int, query_bytes: int, *, layerwise: bool) -> "Plan":
         replica.seek(0)
