@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 from benchmarks.generated import full_batch
 from benchmarks.speed.measure import Clock
 from benchmarks.workloads import cnn, gpt, mlp
-from pathkernel.attribution.contributions import explain
-from pathkernel.attribution.line import Quadrature
-from pathkernel.budget import DEFAULT_MEMORY
+from pathkernel.core.memory import DEFAULT_MEMORY
+from pathkernel.sweep.contributions import explain
+from pathkernel.sweep.quadrature import Quadrature
 
 
 def errors(job, count):

@@ -4,19 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pathkernel.attribution.effects import average as average
-    from pathkernel.errors import PathKernelError as PathKernelError
+    from pathkernel.core.errors import PathKernelError as PathKernelError
     from pathkernel.kernels import alignment as alignment
     from pathkernel.kernels import nngp as nngp
     from pathkernel.kernels import ntk as ntk
     from pathkernel.kernels import tangent_kernel as tangent_kernel
     from pathkernel.optimizers import Filter as Filter
     from pathkernel.optimizers import register_optimizer as register_optimizer
-    from pathkernel.path.recorder import Recorder as Recorder
-    from pathkernel.path.recorder import record as record
-    from pathkernel.path.recording import describe as describe
+    from pathkernel.recorder.recorder import Recorder as Recorder
+    from pathkernel.recorder.recorder import record as record
     from pathkernel.run import Run as Run
     from pathkernel.run import load as load
+    from pathkernel.store.recording import describe as describe
+    from pathkernel.sweep.effects import average as average
     from pathkernel.uncertainty import GaussianProcess as GaussianProcess
     from pathkernel.uncertainty import ensemble as ensemble
     from pathkernel.uncertainty import likelihoods as likelihoods
@@ -24,12 +24,12 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `pathkernel --help` does not wait for torch.
 _EXPORTS = {
-    "attribution.effects": ["average"],
-    "errors": ["PathKernelError"],
+    "sweep.effects": ["average"],
+    "core.errors": ["PathKernelError"],
     "kernels": ["alignment", "nngp", "ntk", "tangent_kernel"],
     "optimizers": ["Filter", "register_optimizer"],
-    "path.recorder": ["Recorder", "record"],
-    "path.recording": ["describe"],
+    "recorder.recorder": ["Recorder", "record"],
+    "store.recording": ["describe"],
     "run": ["Run", "load"],
     "uncertainty": ["GaussianProcess", "ensemble", "likelihoods", "posterior"],
 }

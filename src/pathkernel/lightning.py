@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from pathkernel.batches import Batch
-from pathkernel.budget import Size
-from pathkernel.errors import PathKernelError, RecordingError
-from pathkernel.path import randomness
-from pathkernel.path.folder import MANIFEST
-from pathkernel.path.recorder import Recorder, record
-from pathkernel.path.state import unwrap
+from pathkernel.core import randomness, torch_private
+from pathkernel.core.batches import Batch
+from pathkernel.core.errors import PathKernelError, RecordingError
+from pathkernel.core.memory import Size
+from pathkernel.core.models import unwrap
+from pathkernel.recorder.recorder import Recorder, record
+from pathkernel.store.folder import MANIFEST
 
 __all__ = ["Record", "loss", "regularizer"]
 
@@ -174,7 +174,7 @@ class _Followed:
             nonlocal started
             if (recorder := self._recorder()) is not None:
                 if isinstance(loader, DataLoader):
-                    loader._iterator = None  # persistent workers that nothing would use again
+                    torch_private.set_persistent_workers(loader, None)  # nothing would use them again
                 for generator, state in own_states.items():
                     generator.set_state(state)  # type: ignore[union-attr]
                 with randomness.undisturbed():

@@ -1,43 +1,38 @@
 """The run that users hold."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from pathkernel.attribution.audit import audit
-from pathkernel.attribution.audit_table import Audit
-from pathkernel.attribution.contributions import explain
-from pathkernel.attribution.derivative import CurvatureName
-from pathkernel.attribution.effects import Effects, Retraining, effects
-from pathkernel.attribution.explanation import Explanation
-from pathkernel.attribution.machine import KernelMachine, kernel_machine
-from pathkernel.attribution.retraining import retrain
-from pathkernel.attribution.similar import Similarity, similar
-from pathkernel.attribution.stability import choose_curvature
-from pathkernel.attribution.superposition import weight_shares
-from pathkernel.batches import Batch
-from pathkernel.budget import Size, memory_budget
-from pathkernel.errors import PathKernelError
+from pathkernel.audit.labels import audit
+from pathkernel.audit.table import Audit
+from pathkernel.core.batches import Batch
+from pathkernel.core.errors import PathKernelError
+from pathkernel.core.ids import Id, as_ids
+from pathkernel.core.losses import Loss, Output, Regularizer
+from pathkernel.core.memory import Size, memory_budget
+from pathkernel.core.progress import progress
 from pathkernel.kernels import Kernel, tangent
 from pathkernel.kernels.movement import FeatureMovement, feature_movement
 from pathkernel.kernels.path import STEPS, PathKernel
-from pathkernel.path.events import Id
-from pathkernel.path.queries import Output, Pooled, Queries
-from pathkernel.path.recording import Recording
-from pathkernel.path.replay import Loss, Regularizer, Replica
-from pathkernel.path.sources import as_ids
-from pathkernel.path.state import Parts, copy_model, unwrap
-from pathkernel.path.validation import check_same_model
-from pathkernel.progress import progress
+from pathkernel.replay.opening import open_replica
+from pathkernel.replay.queries import Pooled, Queries
+from pathkernel.replay.replica import Replica
+from pathkernel.replay.retraining import retrain
 from pathkernel.report import Render
+from pathkernel.results.explanation import Explanation
+from pathkernel.sweep.contributions import explain
+from pathkernel.sweep.derivative import CurvatureName
+from pathkernel.sweep.effects import Effects, Retraining, effects
+from pathkernel.sweep.machine import KernelMachine, kernel_machine
+from pathkernel.sweep.similar import Similarity, similar
+from pathkernel.sweep.stability import choose_curvature
+from pathkernel.sweep.superposition import weight_shares
 
 
 def load(
@@ -59,20 +54,9 @@ def load(
     as for early stopping. ``render`` and ``classes`` are the defaults for reports. ``memory`` is the budget to work in:
     by default 8 GB, or half of what is free on a GPU. No code from the folder is executed.
     """
-    parts = Parts(unwrap(model))
-    recording = Recording(Path(path).expanduser().absolute(), device=parts.device, data=data, steps=steps)
-    recording.render, recording.classes = render, classes
-    check_same_model(recording.manifest["model"], parts)
-    with torch.inference_mode(False):
-        replica = Replica(recording, copy_model(parts.model), loss, regularizer)
-    with replica.working():
-        replica.parts.set_parameters(recording.checkpoint(0).parameters)
-        replica.seek(0)
-        replica.advance(min(1, recording.steps))
-    if not recording.complete:
-        message = f"Recording did not end cleanly, so {path} holds only the first {recording.steps} steps."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return Run(replica, memory_budget(memory, parts.device))
+    replica = open_replica(path, model, loss, regularizer=regularizer, data=data, steps=steps)
+    replica.recording.render, replica.recording.classes = render, classes
+    return Run(replica, memory_budget(memory, replica.device))
 
 
 class Run:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.kernels import alignment
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.kernels import nngp, ntk
 from pathkernel.kernels.infinite.quadrature import Quadrature
 from tests.kernels.naive import Lambda, distance, jacobian, mlp

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.gradients import layers
 from pathkernel.gradients.factors import Lookup
 from pathkernel.kernels import tangent_kernel

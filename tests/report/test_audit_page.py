@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.report import Doubts, View, write_audit
 from tests.report.test_scores import MARKUP, texts
 

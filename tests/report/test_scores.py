@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.report import Check, Query, Tokens, View, Waterfall, rank, write_scores
 
 MARKUP = '</script><img src=x onerror="document.title=1"> & {{ 7 * 7 }}'

@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.report import Tokens, View, view
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 10, 3), dtype=np.uint8)

@@ -6,7 +6,7 @@ import torch
 from sklearn.datasets import load_iris
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from pathkernel.errors import FormatError, PathKernelError
+from pathkernel.core.errors import FormatError, PathKernelError
 from pathkernel.sklearn import PathKernelClassifier, PathKernelRegressor
 from tests.sklearn.data import customers
 

@@ -14,9 +14,9 @@ import pathkernel as pk
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
-from pathkernel.path.folder import MANIFEST  # noqa: E402
+from pathkernel.store.folder import MANIFEST  # noqa: E402
 from pathkernel.transformers import Trainer, load  # noqa: E402
-from pathkernel.transformers.blueprint import FILE, Blueprint  # noqa: E402
+from pathkernel.transformers.metadata import FILE, Metadata  # noqa: E402
 from tests.stacks import tiny  # noqa: E402
 
 CLASSIFIED, WRITTEN = tiny.classified(), tiny.written()
@@ -273,14 +273,14 @@ def test_a_loop_that_fails_at_once_leaves_the_folder_free(tmp_path):
 
 def test_the_folder_cannot_name_code_to_run(tmp_path):
     trained(Trainer, tmp_path, lora(tiny.bert, "SEQ_CLS", "query"), settings={"max_steps": 1})
-    blueprint = Blueprint.read(tmp_path / "_run")
-    blueprint.lora.update(megatron_config={"a": 1}, megatron_core="no_such_module")
-    blueprint.model.update(attention="no_such_kernel")
-    blueprint.model["config"].update(_attn_implementation_internal="no_such_kernel")
-    blueprint.write(tmp_path / "_run")
+    metadata = Metadata.read(tmp_path / "_run")
+    metadata.lora.update(megatron_config={"a": 1}, megatron_core="no_such_module")
+    metadata.model.update(attention="no_such_kernel")
+    metadata.model["config"].update(_attn_implementation_internal="no_such_kernel")
+    metadata.write(tmp_path / "_run")
     assert load(tmp_path).model().config._attn_implementation == "sdpa"
-    blueprint.model.update({"class": "pipeline"})
-    blueprint.write(tmp_path / "_run")
+    metadata.model.update({"class": "pipeline"})
+    metadata.write(tmp_path / "_run")
     with pytest.raises(pk.PathKernelError, match="not one of Transformers' own"):
         load(tmp_path)
     stored = json.loads((tmp_path / "_run" / FILE).read_text())
@@ -381,14 +381,14 @@ def test_a_model_that_was_changed_after_it_was_built_is_asked_for(tmp_path):
 def test_a_model_that_would_be_fetched_or_is_nonsense_is_not_built(monkeypatch, changes, named):
     hub = Mock()
     monkeypatch.setattr("transformers.backbone_utils.hf_api", hub)
-    blueprint = Blueprint.of(tiny.bert(), None, None, own_loss=False)
-    blueprint.model.update(changes)
+    metadata = Metadata.of(tiny.bert(), None, None, own_loss=False)
+    metadata.model.update(changes)
     with pytest.raises(pk.PathKernelError, match=named):
-        blueprint.build()
+        metadata.build()
     assert not hub.called
 
 
 def test_a_setting_cannot_name_a_kernel_under_an_alias():
-    blueprint = Blueprint.of(tiny.bert(), None, None, own_loss=False)
-    blueprint.model["config"].update(attribute_map={"alias": "_experts_implementation_internal"}, alias="deepgemm")
-    assert blueprint.build().config._experts_implementation != "deepgemm"
+    metadata = Metadata.of(tiny.bert(), None, None, own_loss=False)
+    metadata.model["config"].update(attribute_map={"alias": "_experts_implementation_internal"}, alias="deepgemm")
+    assert metadata.build().config._experts_implementation != "deepgemm"

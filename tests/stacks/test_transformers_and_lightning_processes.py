@@ -16,7 +16,7 @@ pytest.importorskip("lightning")
 from accelerate.state import AcceleratorState  # noqa: E402
 
 from pathkernel.lightning import Record  # noqa: E402
-from pathkernel.path.folder import Folder  # noqa: E402
+from pathkernel.store.folder import Folder  # noqa: E402
 from pathkernel.transformers import Trainer, load  # noqa: E402
 from tests.stacks import test_lightning, test_transformers, tiny  # noqa: E402
 

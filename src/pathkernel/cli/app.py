@@ -11,9 +11,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from pathkernel.cli.options import DateOrder, Decimal, Style, Task, Training
+from pathkernel.cli.options import Task, Training
 from pathkernel.cli.terminal import printable
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
+from pathkernel.tabular.style import DateOrder, Decimal, Style
 
 app = typer.Typer(
     help="Find wrong labels, train a model, and see which training examples made its predictions.",
@@ -23,7 +24,7 @@ app = typer.Typer(
 )
 
 YOUNG_OBJECTS = 200_000  # at the default of 700, importing and reading spend a third of their time collecting
-FILES = "A CSV, TSV, xlsx, Parquet or JSON Lines file"
+FILES = "A CSV, TSV, xlsx, Parquet or JSON MeanGradients file"
 READING = "Only where the file is ambiguous"
 
 Data = Annotated[Path, Argument(help=f"{FILES}, or a folder of images with one subfolder for each class.")]

@@ -5,14 +5,15 @@ from pathlib import Path
 import numpy as np
 
 from pathkernel.cli.data import AUDIT_COLUMNS, in_words, read_labelled
-from pathkernel.cli.files import as_text
 from pathkernel.cli.models import describe, facts_about, train
-from pathkernel.cli.options import Style, Task, Training
+from pathkernel.cli.options import Task, Training
 from pathkernel.cli.outputs import csv_text, rounded, write_csv
 from pathkernel.cli.terminal import Result, table
 from pathkernel.report import Doubts, write_audit
 from pathkernel.report.words import audit_finding
 from pathkernel.sklearn.storage import new_folder
+from pathkernel.tabular.files import as_text
+from pathkernel.tabular.style import Style
 
 LISTED = 5
 

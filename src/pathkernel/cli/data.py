@@ -11,15 +11,16 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from pathkernel.cli.cells import Column, Reading, as_texts, read_values
-from pathkernel.cli.files import as_text, read_cells
-from pathkernel.cli.options import Style, Task, Training
-from pathkernel.cli.pictures import is_pictures, picture, read_pictures
-from pathkernel.errors import PathKernelError
+from pathkernel.cli.options import Task, Training
+from pathkernel.core.errors import PathKernelError
 from pathkernel.report import View
-from pathkernel.sklearn.features import require_columns
-from pathkernel.sklearn.kinds import is_constant, spelling
 from pathkernel.sklearn.validation import FEWEST_ROWS
+from pathkernel.tabular.cells import Column, Reading, as_texts, read_values
+from pathkernel.tabular.features import require_columns
+from pathkernel.tabular.files import as_text, read_cells
+from pathkernel.tabular.kinds import is_constant, spelling
+from pathkernel.tabular.pictures import is_pictures, picture, read_pictures
+from pathkernel.tabular.style import Style
 
 MOST_NUMBERED_CLASSES = 20
 MOST_VALUES_SHOWN = 40

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import pathkernel as pk
 from pathkernel.cli.outputs import unused
 from pathkernel.cli.terminal import Result, table
-from pathkernel.progress import progress
+from pathkernel.core.progress import progress
 from pathkernel.sklearn.storage import new_folder
 
 TRAINING_IMAGES, PLANTED, QUERIES, EPOCHS = 1500, 45, 6, 10

@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from pathkernel.batches import Batch, take
 from pathkernel.cli.data import Data, Viewer, in_words
 from pathkernel.cli.models import Estimator, Saved, classes_of
-from pathkernel.cli.options import Style
 from pathkernel.cli.outputs import unused
 from pathkernel.cli.predict import predictions
 from pathkernel.cli.terminal import Result, table
-from pathkernel.errors import PathKernelError
+from pathkernel.core.batches import Batch, take
+from pathkernel.core.errors import PathKernelError
 from pathkernel.report import Entry, Query, Ranking, rank, write_scores
 from pathkernel.report.words import number, signed
 from pathkernel.run import Run
 from pathkernel.sklearn.storage import new_folder
+from pathkernel.tabular.style import Style
 
 MOST_ROWS = 50
 PRINTED_ROWS, PRINTED_EXAMPLES = 3, 3

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from pathkernel.cli.data import read_labelled
 from pathkernel.cli.models import describe, facts_about, save, train
-from pathkernel.cli.options import Style, Training
+from pathkernel.cli.options import Training
 from pathkernel.cli.terminal import Result
 from pathkernel.sklearn.storage import new_folder
+from pathkernel.tabular.style import Style
 
 
 def fit(path: Path, out: Path, training: Training, style: Style) -> Result:

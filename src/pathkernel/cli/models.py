@@ -11,11 +11,12 @@ from typing import Any
 import pandas as pd
 
 from pathkernel.cli.data import Data, Rows, column_named, read_new
-from pathkernel.cli.options import Style, Task, Training
-from pathkernel.errors import FormatError
+from pathkernel.cli.options import Task, Training
+from pathkernel.core.errors import FormatError
 from pathkernel.sklearn import PathKernelClassifier, PathKernelRegressor
-from pathkernel.sklearn.features import IDENTIFIER
 from pathkernel.sklearn.storage import reading
+from pathkernel.tabular.features import IDENTIFIER
+from pathkernel.tabular.style import Style
 
 Estimator = PathKernelClassifier | PathKernelRegressor
 ESTIMATORS: dict[Task, type[Estimator]] = {

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from pathkernel.cli.models import Estimator, Saved
-from pathkernel.cli.options import Style
 from pathkernel.cli.outputs import csv_text, rounded, write_csv
 from pathkernel.cli.terminal import Result, table
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.sklearn import PathKernelClassifier
 from pathkernel.sklearn.base import Encoded
 from pathkernel.sklearn.regressor import HALF_WIDTH_90
+from pathkernel.tabular.style import Style
 
 LISTED = 20
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.kernels.base import as_batch
 
 

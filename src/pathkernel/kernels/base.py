@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pathkernel.batches import Batch, batch_size, is_column, map_leaves
-from pathkernel.budget import Size, memory_budget
-from pathkernel.errors import PathKernelError
+from pathkernel.core.batches import Batch, batch_size, is_column, map_leaves
+from pathkernel.core.errors import PathKernelError
+from pathkernel.core.memory import Size, memory_budget
 
 
 class Kernel(ABC):

@@ -7,26 +7,10 @@ from typing import Generic, TypeVar
 
 import torch
 
-from pathkernel.batches import Batch, batch_size, take
+from pathkernel.core.batches import Batch, batch_size
+from pathkernel.core.spans import Examples
 
 Features = TypeVar("Features")
-
-
-@dataclass(frozen=True)
-class Examples:
-    """Numbered examples, of which ``read`` can make one batch from any span that lies within one of ``stretches``."""
-
-    read: Callable[[slice], Batch]
-    stretches: list[slice]
-
-    @staticmethod
-    def of(batch: Batch) -> "Examples":
-        size = batch_size(batch) or 0
-        return Examples(lambda span: take(batch, span, size), [slice(0, size)])
-
-    def within(self, span: slice) -> "Examples":
-        cut = (slice(max(each.start, span.start), min(each.stop, span.stop)) for each in self.stretches)
-        return Examples(self.read, [each for each in cut if each.start < each.stop])
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from pathkernel.gradients import Metric, working_dtype
-from pathkernel.path.events import Event, Forward, Update
-from pathkernel.path.replay import Move, Observer, Replica
+from pathkernel.replay.replica import Move, Observer, Replica
+from pathkernel.store.events import Event, Forward, Update
 
 _OUTLYING = 10  # times the usual metric
 

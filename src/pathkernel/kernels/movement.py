@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from pathkernel.batches import Batch
+from pathkernel.core.batches import Batch
 from pathkernel.kernels.alignment import alignment
 from pathkernel.kernels.path import evenly_spaced, models_at
 from pathkernel.kernels.tangent import Output, TangentKernel
-from pathkernel.path.replay import Replica
+from pathkernel.replay.replica import Replica
 
 _LAZY = 0.05  # a convention: there is no sharp line between the two regimes
 

@@ -9,18 +9,18 @@ from numbers import Integral
 import torch
 from torch import Tensor, nn
 
-from pathkernel.batches import Batch
-from pathkernel.budget import bytes_in
-from pathkernel.errors import PathKernelError
+from pathkernel.core.batches import Batch
+from pathkernel.core.calling import call_on_any
+from pathkernel.core.errors import PathKernelError
+from pathkernel.core.losses import Loss, log_likelihood
+from pathkernel.core.memory import bytes_in
+from pathkernel.core.models import copy_model
 from pathkernel.kernels.base import Kernel
-from pathkernel.kernels.calling import call_on_any
 from pathkernel.kernels.metrics import StepMetrics
 from pathkernel.kernels.tangent import Output, TangentKernel, check_output
-from pathkernel.path.events import Update
-from pathkernel.path.queries import log_likelihood
-from pathkernel.path.recording import Recording
-from pathkernel.path.replay import Loss, Replica
-from pathkernel.path.state import copy_model
+from pathkernel.replay.replica import Replica
+from pathkernel.store.events import Update
+from pathkernel.store.recording import Recording
 
 STEPS = 10
 
@@ -81,7 +81,7 @@ def _stops(recording: Recording, stretch: range) -> list[tuple[int, int]]:
     """The middle step, and how many it stands for. Optimizers that take turns each get their own."""
     turns: dict[frozenset[int], list[int]] = defaultdict(list)
     for step in stretch:
-        events = recording.step(step) if len(recording.manifest["optimizers"]) > 1 else []
+        events = recording.step(step) if len(recording.optimizer_names) > 1 else []
         turns[frozenset(event.optimizer for event in events if isinstance(event, Update))].append(step)
     return [(steps[(len(steps) - 1) // 2], len(steps)) for steps in turns.values()]
 
@@ -101,7 +101,7 @@ def evenly_spaced(last: int, stretches: int) -> list[int]:
 def models_at(replica: Replica, steps: Sequence[int]) -> Iterator[nn.Module]:
     """Copies of the model after each of ``steps``, which rise. The replica stands at that step when each is given."""
     trained = set(replica.recording.trained)
-    frozen = [parameter for name, parameter in replica.parts.parameters.items() if name not in trained]
+    frozen = [parameter for name, parameter in replica.flat.parameters.items() if name not in trained]
     for step in steps:
         with replica.working():
             if step == steps[0] or any(replica.position < saved <= step for saved in replica.recording.checkpoints):

@@ -8,8 +8,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from pathkernel.budget import bytes_in
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
+from pathkernel.core.memory import bytes_in
 from pathkernel.gradients import Gradient, Metric, inner_products
 from pathkernel.gradients.factors import Dense, Lookup, Outer
 

@@ -8,15 +8,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from pathkernel.batches import Batch, batch_size, channels_last, leaves, take
-from pathkernel.budget import Size, bytes_in
-from pathkernel.errors import PathKernelError
+from pathkernel.core.batches import Batch, batch_size, channels_last, leaves, take
+from pathkernel.core.calling import adopt, call_on_any, snapshot
+from pathkernel.core.errors import PathKernelError
+from pathkernel.core.memory import Size, bytes_in
 from pathkernel.gradients import ExampleGradients, Metric, working_dtype
 from pathkernel.kernels.base import Kernel
 from pathkernel.kernels.blocks import Blocks, fit
-from pathkernel.kernels.calling import adopt, call_on_any, snapshot
 from pathkernel.kernels.products import Jacobians, for_many_products
-from pathkernel.path.queries import gains_from_channels_last
+from pathkernel.replay.queries import gains_from_channels_last
 
 Output = Literal["trace", "full"] | int | Callable[[Any, Batch], Tensor]
 

@@ -2,7 +2,7 @@
 
 from torch.optim import Optimizer
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.optimizers.filter import Rule
 from pathkernel.optimizers.rules import STOCK
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.report import charts, words
 from pathkernel.report.images import SHEET_COLUMNS, SheetWriter
 from pathkernel.report.page import Destination, write_page

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.report.views import View
 
 Kind = Literal["contributions", "effects", "similarity"]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.report import charts, layout, words
 from pathkernel.report.content import Check, Query
 from pathkernel.report.page import Destination, write_page

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from pathkernel.batches import Batch, is_column, leaf_length
-from pathkernel.errors import PathKernelError
+from pathkernel.core.batches import Batch, is_column, leaf_length
+from pathkernel.core.errors import PathKernelError
 from pathkernel.report.images import as_picture
 
 LABEL_NAMES = ("label", "labels", "target", "targets", "y")

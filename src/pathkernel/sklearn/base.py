@@ -16,18 +16,18 @@ from sklearn.utils import Tags, check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 from torch import Tensor, nn
 
-from pathkernel.attribution.audit_table import Audit
-from pathkernel.attribution.explanation import Explanation
-from pathkernel.errors import PathKernelError
+from pathkernel.audit.table import Audit
+from pathkernel.core.errors import PathKernelError
 from pathkernel.report import Render
+from pathkernel.results.explanation import Explanation
 from pathkernel.run import Run, load
 from pathkernel.sklearn import novelty, storage
-from pathkernel.sklearn.features import Features, Inputs
 from pathkernel.sklearn.network import Network, Shape, evaluate, untrained
 from pathkernel.sklearn.storage import Fitted, Recording
-from pathkernel.sklearn.tables import as_table, check_size, has_names, shown
 from pathkernel.sklearn.training import loss, shortest_training, train
 from pathkernel.sklearn.validation import FEWEST_ROWS, Validation, validate
+from pathkernel.tabular.features import Features, Inputs
+from pathkernel.tabular.tables import as_table, check_size, has_names, shown
 
 
 @dataclass(frozen=True)

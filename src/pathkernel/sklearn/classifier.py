@@ -11,10 +11,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.sklearn.base import PathKernelEstimator
-from pathkernel.sklearn.features import Inputs
 from pathkernel.sklearn.validation import Validation, temperature
+from pathkernel.tabular.features import Inputs
 
 MOST_CLASSES = 1000
 

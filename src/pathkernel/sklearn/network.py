@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pathkernel.batches import take
-from pathkernel.sklearn.features import Features, Inputs
+from pathkernel.core.batches import take
+from pathkernel.tabular.features import Features, Inputs
 
 GAIN = 0.3  # ramps, codes and terms can fit single rows, so they learn more slowly than the plain numbers
 MOST_RAMPS = 4096  # over all columns

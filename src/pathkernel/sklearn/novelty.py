@@ -8,8 +8,8 @@ import torch
 from scipy import sparse
 from sklearn.neighbors import NearestNeighbors
 
-from pathkernel.sklearn.features import Features, Inputs
 from pathkernel.sklearn.training import select
+from pathkernel.tabular.features import Features, Inputs
 
 SAMPLE = 3000  # training rows to compare with
 PROBES = 1000  # of which these set the usual distance

@@ -11,12 +11,12 @@ from sklearn.metrics import r2_score
 from sklearn.utils import check_array
 from torch import Tensor, nn
 
-from pathkernel.attribution.explanation import Explanation
+from pathkernel.results.explanation import Explanation
 from pathkernel.sklearn.base import PathKernelEstimator
-from pathkernel.sklearn.features import Inputs
 from pathkernel.sklearn.network import Network, evaluate
 from pathkernel.sklearn.training import select
 from pathkernel.sklearn.validation import Validation, variance_terms
+from pathkernel.tabular.features import Inputs
 from pathkernel.uncertainty.laplace import Posterior, posterior
 from pathkernel.uncertainty.likelihoods import Gaussian
 from pathkernel.uncertainty.predictions import Prediction

@@ -16,13 +16,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from pathkernel.errors import FormatError, PathKernelError
-from pathkernel.sklearn.columns import Category, Number
-from pathkernel.sklearn.features import Features
-from pathkernel.sklearn.images import Patches
+from pathkernel.core.errors import FormatError, PathKernelError
 from pathkernel.sklearn.network import Shape
-from pathkernel.sklearn.pretrained import Pretrained
-from pathkernel.sklearn.text import Terms
+from pathkernel.tabular.columns import Category, Number
+from pathkernel.tabular.features import Features
+from pathkernel.tabular.images import Patches
+from pathkernel.tabular.pretrained import Pretrained
+from pathkernel.tabular.text import Terms
 
 VERSION = 1
 DESCRIPTION, TENSORS, RUN = "model.json", "model.safetensors", "run"

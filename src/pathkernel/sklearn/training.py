@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import pathkernel as pk
-from pathkernel.progress import progress
-from pathkernel.sklearn.features import Inputs
+from pathkernel.core.progress import progress
 from pathkernel.sklearn.network import Network, Shape, untrained
+from pathkernel.tabular.features import Inputs
 
 LEARNING_RATE = 0.02
 DECAY_OVER_RUN = 2.0  # learning rate times weight decay times steps, at most; long runs must not forget their start

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from pathkernel.sklearn.features import Inputs
 from pathkernel.sklearn.network import Network, Shape, evaluate
 from pathkernel.sklearn.training import select, shortest_training, train
+from pathkernel.tabular.features import Inputs
 
 FOLDS = 5
 FEWEST_ROWS = 10

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from pathkernel.attribution.explanation import Explanation
-from pathkernel.path.events import Id
+from pathkernel.core.ids import Id
 from pathkernel.report import Entry, Ranking, View, view
+from pathkernel.results.explanation import Explanation
 from pathkernel.transformers.text import Text
 
 

@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import IterableDataset
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from pathkernel.errors import RecordingError
-from pathkernel.path.codec import encode
-from pathkernel.path.loaders import fetch
+from pathkernel.core.batches import fetch
+from pathkernel.core.errors import RecordingError
+from pathkernel.store.codec import encode
 
 IDS = "pathkernel_ids"
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from pathkernel.errors import PathKernelError, RecordingError
-from pathkernel.path.state import unwrap
+from pathkernel.core.errors import PathKernelError, RecordingError
+from pathkernel.core.models import unwrap
 
 IGNORED = -100
 SMOOTHING = "label_smoothing"  # travels in the training batches, so that queries are scored without it

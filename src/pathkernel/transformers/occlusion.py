@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from pathkernel.attribution.shares import Question
-from pathkernel.attribution.tokens import TokenSweep
-from pathkernel.batches import Batch, take
+from pathkernel.core.batches import Batch, take
+from pathkernel.core.ids import Id
 from pathkernel.gradients import ExampleGradients
-from pathkernel.path.events import Id
-from pathkernel.path.queries import Queries
-from pathkernel.path.tape import Point, Tape, Taught
+from pathkernel.replay.queries import Queries
+from pathkernel.sweep.shares import Question
+from pathkernel.sweep.tape import BackwardPass, Point, Tape
+from pathkernel.sweep.tokens import TokenSweep
 
 MOST_SPANS = 32  # a longer text is hidden a few tokens at a time, which bounds the passes that it takes
 
@@ -33,7 +33,7 @@ class _OcclusionSweep(TokenSweep):
         self._gradients_of = ExampleGradients(self.parameters)
         self._markers = torch.tensor(markers, dtype=torch.long, device=self.replica.device)
 
-    def score(self, tape: Tape, entry: Taught) -> None:
+    def score(self, tape: Tape, entry: BackwardPass) -> None:
         ids = entry.forward.ids or []
         for row in (row for row, id_ in enumerate(ids) if id_ in self.scores):
             self.stand_at(Point(tape.before.parameters, entry.buffers))

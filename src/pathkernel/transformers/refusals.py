@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pathkernel.errors import RecordingError
+from pathkernel.core.errors import RecordingError
 
 _UNSHARDED = "Train on one device, or with DistributedDataParallel."
 

@@ -12,20 +12,20 @@ import torch
 from accelerate.utils import extract_model_from_parallel  # type: ignore[import-untyped]
 from torch import Tensor, nn
 
-from pathkernel.attribution.contributions import explain
-from pathkernel.attribution.similar import Similarity
-from pathkernel.batches import Batch, to_device
-from pathkernel.budget import Size
-from pathkernel.errors import PathKernelError, ReplayError
-from pathkernel.path.folder import Folder
-from pathkernel.path.queries import Output, Queries
-from pathkernel.path.replay import Loss, losses_of
-from pathkernel.path.state import copy_model, unwrap
+from pathkernel.core.batches import Batch, to_device
+from pathkernel.core.errors import PathKernelError, ReplayError
+from pathkernel.core.losses import Loss, Output, losses_of
+from pathkernel.core.memory import Size
+from pathkernel.core.models import copy_model, unwrap
+from pathkernel.replay.queries import Queries
 from pathkernel.run import Run
 from pathkernel.run import load as load_run
+from pathkernel.store.recording import Recording
+from pathkernel.sweep.contributions import explain
+from pathkernel.sweep.similar import Similarity
 from pathkernel.transformers import losses as heads
-from pathkernel.transformers.blueprint import PASS_MODEL, RUN, Blueprint
 from pathkernel.transformers.explanation import TextExplanation
+from pathkernel.transformers.metadata import PASS_MODEL, RUN, Metadata
 from pathkernel.transformers.occlusion import occlusion_scores
 from pathkernel.transformers.text import Row, Text, collate
 
@@ -46,13 +46,13 @@ def load(
     """
     path = Path(path).expanduser()
     path = path / RUN if (path / RUN).is_dir() else path
-    blueprint = Blueprint.read(path)
-    if blueprint.own_loss and loss is None:
+    metadata = Metadata.read(path)
+    if metadata.own_loss and loss is None:
         raise PathKernelError("This run was trained with a loss of your own. Pass it again as `loss=`.")
-    given, model = model, blueprint.build() if model is None else _without_autocast(model)
-    if steps is None and blueprint.best_steps and Folder(path).read_manifest()["complete"]:
-        steps = blueprint.best_steps[-1]
-    text = Text.of(model, blueprint.tokenizer, blueprint.task) if blueprint.tokenizer else None
+    given, model = model, metadata.build() if model is None else _without_autocast(model)
+    if steps is None and metadata.best_steps and Recording(path).complete:
+        steps = metadata.best_steps[-1]
+    text = Text.of(model, metadata.tokenizer, metadata.task) if metadata.tokenizer else None
     shown = {"render": text.render, "classes": text.classes} if text else {}
     model = model.to(device)
     try:

@@ -11,8 +11,8 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from pathkernel.batches import Batch
-from pathkernel.errors import PathKernelError
+from pathkernel.core.batches import Batch
+from pathkernel.core.errors import PathKernelError
 from pathkernel.report import Tokens
 from pathkernel.transformers.losses import IGNORED
 

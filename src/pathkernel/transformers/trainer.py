@@ -10,17 +10,17 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from pathkernel.budget import Size
-from pathkernel.errors import RecordingError
-from pathkernel.path import randomness
-from pathkernel.path.folder import MANIFEST
-from pathkernel.path.recorder import Recorder, record
-from pathkernel.path.replay import Loss, losses_of
-from pathkernel.path.state import copy_model
+from pathkernel.core import randomness
+from pathkernel.core.errors import RecordingError
+from pathkernel.core.losses import Loss, losses_of
+from pathkernel.core.memory import Size
+from pathkernel.core.models import copy_model
+from pathkernel.recorder.recorder import Recorder, record
+from pathkernel.store.folder import MANIFEST
 from pathkernel.transformers import losses as heads
-from pathkernel.transformers.blueprint import FILE, RUN, Blueprint
 from pathkernel.transformers.ids import IDS, carry_ids
 from pathkernel.transformers.losses import OWN_LOSS
+from pathkernel.transformers.metadata import FILE, RUN, Metadata
 from pathkernel.transformers.refusals import check_arguments, check_trainer
 
 
@@ -115,7 +115,7 @@ class Trainer(transformers.Trainer):
         super()._save_checkpoint(model, trial)
         is_best = self.args.load_best_model_at_end and self.state.best_global_step == self.state.global_step
         if is_best and self._recorder is not None:
-            self._keep(replace(self._blueprint, best_steps=[*self._blueprint.best_steps, self._recorder.steps]))
+            self._keep(replace(self._metadata, best_steps=[*self._metadata.best_steps, self._recorder.steps]))
 
     def _load_best_model(self) -> None:
         self._close(complete=True)
@@ -132,15 +132,15 @@ class Trainer(transformers.Trainer):
         self._by_items = self._own_loss is None and self._divides_by_items(batch, counted=items is not None)
         tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         task = heads.task_of(self.model, batch)
-        blueprint = Blueprint.of(self.model, tokenizer, task, own_loss=self._own_loss is not None)
+        metadata = Metadata.of(self.model, tokenizer, task, own_loss=self._own_loss is not None)
         had_best = self._resuming and self.args.load_best_model_at_end and (self.run_dir / FILE).exists()
-        best_steps = Blueprint.read(self.run_dir).best_steps if had_best else ()
+        best_steps = Metadata.read(self.run_dir).best_steps if had_best else ()
         optimizer: Any = self.optimizer
         while hasattr(optimizer, "optimizer"):  # Accelerate wraps it again at each call of train
             optimizer = optimizer.optimizer
         loss = self._own_loss or heads.checked_loss
         self._recorder = record(self.run_dir, model, optimizer, loss, resume=self._resuming, disk=self._disk)
-        self._keep(replace(blueprint, best_steps=[step for step in best_steps if step <= self._recorder.steps]))
+        self._keep(replace(metadata, best_steps=[step for step in best_steps if step <= self._recorder.steps]))
         return self._recorder
 
     def _close(self, *, complete: bool) -> None:
@@ -153,11 +153,11 @@ class Trainer(transformers.Trainer):
             if not (self.run_dir / MANIFEST).exists():  # a loop that failed at once leaves the folder free
                 (self.run_dir / FILE).unlink(missing_ok=True)
 
-    def _keep(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
+    def _keep(self, metadata: Metadata) -> None:
+        self._metadata = metadata
         try:
             if self.is_world_process_zero():
-                blueprint.write(self.run_dir)
+                metadata.write(self.run_dir)
         except OSError as error:
             self._recorder.close(complete=False)  # type: ignore[union-attr]
             warnings.warn(f"Recording stopped, and training goes on. {error}", RuntimeWarning, stacklevel=2)

@@ -7,10 +7,10 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import nn
 
-from pathkernel.batches import Batch
-from pathkernel.errors import PathKernelError
+from pathkernel.core.batches import Batch
+from pathkernel.core.calling import snapshot
+from pathkernel.core.errors import PathKernelError
 from pathkernel.kernels.base import as_batch
-from pathkernel.kernels.calling import snapshot
 from pathkernel.uncertainty.examples import blocks
 from pathkernel.uncertainty.likelihoods import Likelihood, check_likelihood
 from pathkernel.uncertainty.network import evaluate

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from pathkernel.batches import Batch, batch_size, is_column, take
-from pathkernel.errors import PathKernelError
+from pathkernel.core.batches import Batch, batch_size, is_column, take
+from pathkernel.core.errors import PathKernelError
 from pathkernel.kernels.base import as_batch
 
 Data = Any

@@ -8,8 +8,8 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor
 
-from pathkernel.errors import PathKernelError
-from pathkernel.progress import progress
+from pathkernel.core.errors import PathKernelError
+from pathkernel.core.progress import progress
 from pathkernel.uncertainty.curvature import Curvature, FunctionSpace, WeightSpace
 from pathkernel.uncertainty.examples import Examples
 from pathkernel.uncertainty.kronecker import Kronecker

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pathkernel.batches import Batch, leaves, map_leaves, take
-from pathkernel.budget import Size, memory_budget
-from pathkernel.errors import PathKernelError
+from pathkernel.core.batches import Batch, leaves, map_leaves, take
+from pathkernel.core.errors import PathKernelError
+from pathkernel.core.memory import Size, memory_budget
 from pathkernel.kernels.base import as_batch
 from pathkernel.uncertainty.averaging import rows_at_once
 from pathkernel.uncertainty.evidence import held_out_factor

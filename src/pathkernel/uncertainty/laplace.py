@@ -9,9 +9,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from pathkernel.batches import Batch
-from pathkernel.budget import Size, memory_budget
-from pathkernel.errors import PathKernelError
+from pathkernel.core.batches import Batch
+from pathkernel.core.errors import PathKernelError
+from pathkernel.core.memory import Size, memory_budget
 from pathkernel.kernels.base import as_batch
 from pathkernel.uncertainty.averaging import rows_at_once
 from pathkernel.uncertainty.curvature import Curvature, FunctionSpace, WeightSpace

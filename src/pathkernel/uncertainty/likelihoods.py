@@ -16,9 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pathkernel.batches import Batch
-from pathkernel.errors import PathKernelError
-from pathkernel.kernels.calling import call
+from pathkernel.core.batches import Batch
+from pathkernel.core.calling import call
+from pathkernel.core.errors import PathKernelError
 from pathkernel.uncertainty.averaging import average, logit_draws
 from pathkernel.uncertainty.examples import as_rows, split
 from pathkernel.uncertainty.predictions import BernoulliPrediction, CategoricalPrediction, NormalPrediction, Prediction

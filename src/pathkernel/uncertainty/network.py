@@ -8,12 +8,12 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from pathkernel.batches import Batch, leaves, take
-from pathkernel.budget import bytes_in
-from pathkernel.errors import PathKernelError
+from pathkernel.core.batches import Batch, leaves, take
+from pathkernel.core.calling import call_on_any, snapshot
+from pathkernel.core.errors import PathKernelError
+from pathkernel.core.memory import bytes_in
 from pathkernel.gradients import Dense, ExampleGradients, Gradient, working_dtype
 from pathkernel.gradients.factors import Outer
-from pathkernel.kernels.calling import call_on_any, snapshot
 from pathkernel.uncertainty.examples import as_rows
 from pathkernel.uncertainty.likelihoods import Likelihood
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.uncertainty.examples import as_targets
 from pathkernel.uncertainty.predictions import CategoricalPrediction, Prediction, RealPrediction
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, MixtureSameFamily, Normal
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 
 _BISECTIONS = 60  # halve a bracket down to float64's last digit
 

@@ -2,7 +2,7 @@
 
 import math
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 
 
 def weight_decay(prior_std: float, *, examples: int) -> float:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathkernel.batches import Batch, batch_size, take
-from pathkernel.errors import PathKernelError
+from pathkernel.core.batches import Batch, batch_size, take
+from pathkernel.core.errors import PathKernelError
 from pathkernel.uncertainty.evidence import SMALLEST_RIDGE, Spectrum
 from pathkernel.uncertainty.examples import blocks
 

@@ -8,12 +8,12 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from pathkernel.batches import Batch
-from pathkernel.budget import Size, bytes_in
-from pathkernel.errors import PathKernelError
+from pathkernel.core.batches import Batch
+from pathkernel.core.calling import snapshot
+from pathkernel.core.errors import PathKernelError
+from pathkernel.core.memory import Size, bytes_in
 from pathkernel.kernels.base import Kernel
 from pathkernel.kernels.blocks import Blocks, fit
-from pathkernel.kernels.calling import snapshot
 from pathkernel.kernels.infinite.layers import Data, Layer, Moments, State, same_position
 from pathkernel.kernels.infinite.rules import Prior
 from pathkernel.kernels.infinite.trace import place_of, refusal, trace

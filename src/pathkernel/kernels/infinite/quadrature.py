@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 
 Curve = Callable[[Tensor], Tensor]
 

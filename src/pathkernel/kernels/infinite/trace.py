@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pathkernel.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError
 from pathkernel.kernels.infinite.layers import Layer
 from pathkernel.kernels.infinite.rules import Call, Fixed, NoLimit, Prior, Value, Wide, read, tensors_in
 

@@ -1,1 +1,0 @@
-"""Which examples mattered: contributions, effects, similarity and the audit."""

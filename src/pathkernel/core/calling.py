@@ -1,0 +1,70 @@
+"""Calls a model on the inputs that people hold."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pathkernel.core.batches import Batch, is_column, map_leaves
+from pathkernel.core.errors import PathKernelError
+from pathkernel.core.models import copy_model, unwrap
+
+
+def snapshot(model: nn.Module) -> nn.Module:
+    """A copy in eval mode, which later training does not reach."""
+    if not isinstance(model, nn.Module):
+        raise PathKernelError(f"The model must be a torch.nn.Module, but got {type(model).__name__}.")
+    with torch.inference_mode(False):
+        return copy_model(unwrap(model)).eval()
+
+
+def call(model: nn.Module, inputs: Batch) -> Any:
+    """The model's output, or its ``logits``. A tuple of inputs goes in as arguments, and a mapping as keywords."""
+    if isinstance(inputs, Mapping):
+        result = model(**inputs)
+    else:
+        result = model(*inputs) if isinstance(inputs, list | tuple) and not is_column(inputs) else model(inputs)
+    return getattr(result, "logits", result)
+
+
+def adopt(model: nn.Module, batch: Batch) -> Batch:
+    """A copy on the model's device, since a model may work in place. Arrays come as float64, so that is cast."""
+    weight = _weight(model)
+
+    def moved(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        cast = leaf.is_floating_point() and torch.float64 in (leaf.dtype, weight.dtype)
+        return leaf.to(weight.device, weight.dtype if cast else None, copy=True)
+
+    return map_leaves(moved, batch)
+
+
+def call_on_any(model: nn.Module, inputs: Batch) -> Any:
+    """`call` for inputs of any device and type. Only the model knows whether whole numbers are tokens or features."""
+    errors = []
+    for prepare in (adopt, _as_features):
+        try:
+            return call(model, prepare(model, inputs))
+        except torch.OutOfMemoryError:
+            raise
+        except (TypeError, RuntimeError, IndexError, ValueError) as error:
+            errors.append(error)
+    reasons = ". As rows of features: ".join(dict.fromkeys(str(error).rstrip(".") for error in errors))
+    raise PathKernelError(
+        f"The model fails on these examples: {reasons}. Give its inputs alone, without targets, in the shape and type "
+        "that it takes."
+    ) from errors[0]
+
+
+def _as_features(model: nn.Module, inputs: Batch) -> Batch:
+    """In the model's precision. A lone tensor may hold whole numbers, or one number for each example."""
+    inputs, dtype = adopt(model, inputs), _weight(model).dtype
+    if isinstance(inputs, Tensor):
+        return (inputs[:, None] if inputs.ndim == 1 else inputs).to(dtype)
+    return map_leaves(lambda x: x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x, inputs)
+
+
+def _weight(model: nn.Module) -> Tensor:
+    return next((weight for weight in model.parameters() if weight.is_floating_point()), torch.empty(0))

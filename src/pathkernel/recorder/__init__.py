@@ -1,0 +1,1 @@
+"""Follows a training loop while it runs: hooks, the journal, ids, checks and resuming."""

@@ -1,0 +1,1 @@
+"""What questions return, as plain data that can be saved."""

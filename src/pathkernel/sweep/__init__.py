@@ -1,0 +1,1 @@
+"""Contributions and effects, by walking a recorded run from its last step to its first."""

@@ -1,0 +1,1 @@
+"""Reads people's files, and encodes their columns, texts and images as numbers."""

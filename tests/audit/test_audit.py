@@ -1,0 +1,378 @@
+import json
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from sklearn.metrics import average_precision_score, f1_score
+from torch import nn
+
+import pathkernel as pk
+from pathkernel.audit import outputs as audit_outputs
+from pathkernel.audit.neighbours import largest
+from pathkernel.audit.scores import mistake_rates, outvoted_count
+from pathkernel.core.batches import take
+from tests.models import Apply
+from tests.training import Job
+
+SIZE = 600
+WRONG = torch.arange(SIZE) % 20 == 7
+NAMES = ["ant", "bee", "cat"]
+
+
+def network(outputs, *after, inputs=8):
+    return nn.Sequential(nn.Linear(inputs, 32), nn.ReLU(), nn.Linear(32, outputs), *after)
+
+
+def recorded(path, model, loss, data, *, size=SIZE, epochs=8, ids=lambda rows: rows, rate=1e-2, **options):
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    with pk.record(path / "run", model, optimizer, loss) as rec:
+        for rows in (rows.tolist() for _ in range(epochs) for rows in torch.randperm(size).split(64)):
+            optimizer.zero_grad()
+            result = rec.loss(take(data, rows), ids=ids(rows))
+            (result[0] if isinstance(result, tuple) else result).mean().backward()
+            optimizer.step()
+    return pk.load(path / "run", model, loss, **options)
+
+
+def blobs(classes):
+    """Inputs, true classes, and labels of which those in WRONG are wrong."""
+    true = torch.randint(classes, (SIZE,))
+    inputs = 5 * F.one_hot(true, 8) + torch.randn(SIZE, 8)
+    return inputs, true, torch.where(WRONG, (true + torch.randint(1, classes, (SIZE,))) % classes, true)
+
+
+def cross_entropy(model, batch, **options):
+    return F.cross_entropy(model(batch[0]), batch[1], reduction="none", **options)
+
+
+def squared_error(model, batch):
+    return (model(batch[0])[:, 0] - batch[1]) ** 2
+
+
+def with_outputs(model, batch):
+    logits = model[2:](model[:2](batch[0]))  # the model itself is never called
+    return F.cross_entropy(logits, batch[1], reduction="none"), logits
+
+
+def with_detached_outputs(model, batch):
+    logits = model(batch[0])
+    return F.cross_entropy(logits, batch[1], reduction="none"), logits.detach()
+
+
+def by_name(model, batch):
+    return cross_entropy(model, (batch[0], torch.tensor([NAMES.index(name) for name in batch[1]])))
+
+
+class Masked(nn.Module):
+    def forward(self, logits):
+        return {"hidden": logits[:, :2], "logits": logits.masked_fill(torch.arange(4) == 3, -torch.inf)}
+
+
+def same(labels):
+    return labels
+
+
+# Each is: classes, model, loss, and how the batch states the labels.
+CLASSIFIERS = {
+    "logits": (3, lambda: network(3), cross_entropy, same),
+    "unused outputs": (3, lambda: network(5), cross_entropy, same),
+    "smoothed and weighted": (
+        3,
+        lambda: network(3),
+        lambda m, b: cross_entropy(m, b, label_smoothing=0.1, weight=torch.tensor([0.7, 1, 1.3])),
+        same,
+    ),
+    "named outputs, one masked": (
+        3,
+        lambda: network(4, Masked()),
+        lambda m, b: F.cross_entropy(m(b[0])["logits"], b[1], reduction="none"),
+        same,
+    ),
+    "returned outputs": (3, lambda: network(3), with_outputs, same),
+    "detached outputs": (3, lambda: network(3), with_detached_outputs, same),
+    "probabilities": (
+        3,
+        lambda: network(3, nn.Softmax(1)),
+        lambda m, b: F.nll_loss(m(b[0]).log(), b[1], reduction="none"),
+        same,
+    ),
+    "strings": (3, lambda: network(3), by_name, lambda labels: [NAMES[label] for label in labels]),
+    "one logit": (
+        2,
+        lambda: network(1, nn.Flatten(0)),
+        lambda m, b: F.binary_cross_entropy_with_logits(m(b[0]), b[1], reduction="none"),
+        torch.Tensor.float,
+    ),
+    "one probability": (
+        2,
+        lambda: network(1, nn.Sigmoid()),
+        lambda m, b: F.binary_cross_entropy(m(b[0])[:, 0], b[1], reduction="none"),
+        torch.Tensor.float,
+    ),
+    "signs": (2, lambda: network(1), lambda m, b: F.softplus(-b[1] * m(b[0])[:, 0]), lambda labels: 2 * labels - 1),
+}
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_wrong_labels_are_flagged_corrected_and_contradicted(tmp_path, name):
+    classes, build, loss, stated = CLASSIFIERS[name]
+    inputs, true, labels = blobs(classes)
+    audit = recorded(tmp_path, build(), loss, (inputs, stated(labels))).audit()
+    assert list(audit.index) == list(range(SIZE))
+    assert list(audit.label) == np.asarray(stated(labels)).tolist()
+    assert average_precision_score(WRONG, audit.score) > 0.97
+    assert f1_score(WRONG, audit.flagged) > 0.9
+    assert audit.score[audit.flagged].min() > audit.score[~audit.flagged].max()
+    found = audit[audit.flagged & WRONG.numpy()]
+    assert list(found.suggested) == np.asarray(stated(true))[found.index].tolist()
+    for row in found.itertuples():
+        assert list(audit.label[list(row.evidence)]) == [row.suggested] * 3
+
+
+def test_soft_labels_are_read_from_the_loss(tmp_path):
+    inputs, _, labels = blobs(3)
+    soft = 0.55 * F.one_hot(labels) + 0.45 * torch.rand(SIZE, 3).softmax(1)
+    audit = recorded(tmp_path, network(3), cross_entropy, (inputs, soft)).audit()
+    assert list(audit.label) == labels.tolist()
+    assert average_precision_score(WRONG, audit.score) > 0.97
+
+
+def test_ignored_examples_are_never_doubted(tmp_path):
+    inputs, _, labels = blobs(3)
+    labels[:50] = -100
+    audit = recorded(tmp_path, network(3), cross_entropy, (inputs, labels)).audit()
+    assert (audit.score[:50] == audit.score.min()).all()
+    assert not audit.flagged[:50].any()
+    assert f1_score(WRONG[50:], audit.flagged[50:]) > 0.9
+
+
+@pytest.mark.parametrize(("share", "epochs"), [(0, 10), (0.1, 10), (0.1, 80), (0.3, 10)])
+def test_flags_follow_the_amount_of_noise_even_once_it_is_memorised(tmp_path, share, epochs):
+    pixels, true = (torch.tensor(part[:1000]) for part in load_digits(return_X_y=True))
+    wrong = torch.rand(1000) < share
+    labels = torch.where(wrong, (true + torch.randint(1, 10, (1000,))) % 10, true)
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+    audit = recorded(tmp_path, model, cross_entropy, (pixels.float() / 8 - 1, labels), size=1000, epochs=epochs).audit()
+    assert f1_score(wrong, audit.flagged) > 0.85 if share else audit.flagged.mean() <= 0.01
+
+
+def test_few_of_a_weak_models_own_errors_are_flagged(tmp_path):
+    labels = torch.randint(8, (2000,))
+    inputs = 1.6 * F.one_hot(labels) + torch.randn(2000, 8)
+    audit = recorded(tmp_path, network(8), cross_entropy, (inputs, labels), size=2000, epochs=4).audit()
+    assert (audit.suggested != audit.label).mean() > 0.3
+    assert audit.flagged.mean() < 0.05
+
+
+def test_a_duplicate_with_another_label_is_the_first_evidence(tmp_path):
+    inputs, true, labels = blobs(3)
+    inputs[7], labels[7] = inputs[0], (true[0] + 1) % 3
+    run = recorded(tmp_path, network(3), cross_entropy, (inputs, labels), ids=lambda rows: [f"n{row}" for row in rows])
+    assert run.audit().loc["n7", "evidence"][0] == "n0"
+
+
+def test_wide_features_still_find_the_duplicate(tmp_path):
+    inputs, true, labels = blobs(3)
+    inputs = torch.cat([inputs, 0.1 * torch.randn(SIZE, 400)], 1)
+    inputs[7], labels[7] = inputs[0], (true[0] + 1) % 3
+    assert recorded(tmp_path, nn.Linear(408, 3), cross_entropy, (inputs, labels)).audit().evidence[7][0] == 0
+
+
+def line(noise):
+    inputs = torch.randn(SIZE, 8)
+    true = inputs @ torch.linspace(-1, 1, 8) + 3
+    return inputs, true, true + 0.2 * torch.randn(SIZE) + noise * WRONG * torch.randn(SIZE).sign()
+
+
+@pytest.mark.parametrize(
+    "loss", [squared_error, lambda m, b: (m(b[0])[:, 0] - b[1]).abs()], ids=["squared", "absolute"]
+)
+def test_wrong_values_are_flagged_and_corrected(tmp_path, loss):
+    inputs, true, values = line(3)
+    audit = recorded(tmp_path, network(1), loss, (inputs, values), epochs=20).audit()
+    assert f1_score(WRONG, audit.flagged) > 0.9
+    assert (audit.suggested - true.numpy())[WRONG.numpy()].abs().mean() < 0.5  # the labels are off by 3
+    for row in audit[audit.flagged].itertuples():
+        assert len(row.evidence) == 3
+        assert not audit.flagged[list(row.evidence)].any()
+
+
+def gaussian(model, batch):
+    mean, log_scale = model(batch[0]).unbind(1)
+    return -torch.distributions.Normal(mean, log_scale.exp()).log_prob(batch[1]) - 10
+
+
+def correlated(model, batch):
+    outputs = model(batch[0])
+    return (outputs[:, 0] - batch[1]) ** 2 + 0 * outputs.detach().view(-1, 2, 2).inverse().sum((1, 2))
+
+
+OTHER_LOSSES = {
+    "negative": (2, gaussian),
+    "singular at constant outputs": (4, correlated),
+    "per token": (4, lambda m, b: (m(b[0]) - b[1][:, None]) ** 2),
+    "on another scale": (1, lambda m, b: (3 * m(b[0])[:, 0] + 3 - b[1]) ** 2),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_LOSSES)
+def test_any_other_loss_is_ranked_without_a_suggestion(tmp_path, name):
+    outputs, loss = OTHER_LOSSES[name]
+    inputs, _, values = line(4)
+    audit = recorded(tmp_path, network(outputs), loss, (inputs, values), epochs=20).audit()
+    assert average_precision_score(WRONG, audit.score) > 0.95
+    assert f1_score(WRONG, audit.flagged) > 0.8
+    assert audit.suggested.isna().all()
+
+
+@pytest.mark.parametrize("epochs", [1, 20])
+def test_clean_values_are_hardly_flagged(tmp_path, epochs):
+    inputs, _, values = line(0)
+    assert recorded(tmp_path, network(1), squared_error, (inputs, values), epochs=epochs).audit().flagged.mean() <= 0.01
+
+
+@pytest.mark.parametrize("labels", [[0], [0, 0, 0], [0, 1], [0, 1, 1]])
+def test_a_tiny_run_gives_finite_scores(tmp_path, labels):
+    data = torch.randn(len(labels), 8), torch.tensor(labels)
+    audit = recorded(tmp_path, network(2), cross_entropy, data, size=len(labels), epochs=1).audit()
+    assert list(audit.label) == labels
+    assert np.isfinite(audit.score).all()
+
+
+def test_a_run_without_steps_is_refused(tmp_path):
+    with pytest.raises(pk.PathKernelError, match="trained on no example"):
+        recorded(tmp_path, network(2), cross_entropy, (), epochs=0).audit()
+
+
+def test_the_answer_depends_on_neither_the_budget_nor_the_callers_generator(tmp_path):
+    inputs, _, labels = blobs(3)
+    model = network(3, nn.Dropout(0.1))
+    first = recorded(tmp_path, model, cross_entropy, (inputs, labels)).audit()
+    state = torch.manual_seed(1).get_state()
+    with torch.no_grad():
+        pd.testing.assert_frame_equal(pk.load(tmp_path / "run", model, cross_entropy, memory=1).audit(), first)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def centred(model, batch):
+    return cross_entropy(model, (batch[0] - batch[0].mean(0), batch[1]))
+
+
+def pooling():
+    return nn.Sequential(nn.Conv2d(2, 8, 2, padding=1), nn.Tanh(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, 3))
+
+
+@pytest.mark.parametrize(
+    ("build", "loss", "shape", "passes"),
+    [
+        (lambda: network(3), cross_entropy, (8,), (8, False)),
+        (lambda: network(3), centred, (8,), (1, False)),
+        (pooling, cross_entropy, (2, 2, 2), (8, True)),
+    ],
+)
+def test_joining_and_rearranging_batches_changes_no_score(tmp_path, monkeypatch, build, loss, shape, passes):
+    inputs, _, labels = blobs(3)
+    run = recorded(tmp_path, build().double(), loss, (inputs.view(-1, *shape).double(), labels))
+    chosen, choose = [], audit_outputs.passes_for
+    monkeypatch.setattr(audit_outputs, "passes_for", lambda *given: chosen.append(choose(*given)) or chosen[0])
+    found = run.audit()
+    assert chosen == [passes]
+    monkeypatch.setattr(audit_outputs, "passes_for", lambda *_: (1, False))
+    pd.testing.assert_frame_equal(found, run.audit())
+
+
+@pytest.mark.parametrize("width", [12, 1003])
+@pytest.mark.parametrize(
+    "spoil", [torch.clone, torch.zeros_like, lambda x: x.round(decimals=1), lambda x: x.where(x < 3, torch.nan)]
+)
+def test_the_largest_values_are_those_of_topk(width, spoil):
+    values = spoil(torch.randn(40, width))
+    columns = largest(values, 10)
+    torch.testing.assert_close(values.gather(1, columns), values.topk(10).values, rtol=0, atol=0, equal_nan=True)
+    assert all(len(set(row)) == 10 for row in columns.tolist())
+
+
+def test_mistake_rates_pool_uniform_noise_and_keep_pairs_apart():
+    generator = np.random.default_rng(0)
+    uniform = 0.9 * np.eye(10) + 0.01
+    paired = 0.9 * np.eye(10) + 0.1 * np.roll(np.eye(10), 1, axis=1)
+    wrong = ~np.eye(10, dtype=bool)
+    found = [mistake_rates(torch.tensor(generator.multinomial(300, rates))).numpy() for rates in (uniform, paired)]
+    np.testing.assert_allclose(found[0][wrong], 0.01, rtol=0.4)
+    np.testing.assert_allclose(found[1], paired, atol=0.05)
+
+
+@pytest.fixture
+def audit(tmp_path):
+    inputs, _, labels = blobs(3)
+    data = inputs, labels, [f"text {row}" for row in range(SIZE)]
+    return recorded(tmp_path, network(3), cross_entropy, data, epochs=3).audit()
+
+
+def test_an_audit_reads_well_and_works_as_a_dataframe(audit):
+    summary, _, _, _, first, *_ = repr(audit).splitlines()
+    assert summary.startswith(f"{audit.flagged.sum()} of 600 labels")
+    assert int(first.split()[0]) == audit.score.idxmax()
+    assert type(audit[audit.flagged]) is pd.DataFrame
+    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(audit)), pd.DataFrame(audit))
+    del audit["score"]
+    assert "600 rows" in repr(audit)
+    with pytest.raises(pk.PathKernelError, match="lost rows or columns"):
+        audit.report("unwritten.html")
+
+
+def test_the_report_shows_each_example_beside_its_own_findings(audit, tmp_path):
+    page = audit.report(tmp_path / "audit.html", render=lambda example: example[2][0], classes=NAMES).read_text("utf-8")
+    data = json.loads(page.partition('type="application/json">')[2].partition("</script>")[0])
+    ranked = audit.top(SIZE)
+    assert data["ids"] == [str(id_) for id_ in ranked.index]
+    assert data["texts"] == [[f"text {id_}"] for id_ in ranked.index]
+    assert data["labels"] == [NAMES[label] for label in ranked.label]
+    assert [tuple(ranked.index[rows]) for rows in data["evidence"]] == list(ranked.evidence)
+
+
+def small_audit(path, seed, wrong):
+    """Two classes of 200 examples in all, of which the first ``wrong`` are flipped."""
+    torch.manual_seed(seed)
+    inputs, labels = torch.randn(200, 8), torch.arange(200) % 2
+    inputs[:, :2] += 4 * F.one_hot(labels)
+    labels[:wrong] = 1 - labels[:wrong]
+    return recorded(path / str(seed), network(2), cross_entropy, (inputs, labels), size=200, epochs=40).audit()
+
+
+def test_a_few_wrong_labels_in_a_small_set_are_flagged(tmp_path):
+    for seed in range(3):
+        assert f1_score(np.arange(200) < 6, small_audit(tmp_path, seed, 6).flagged) > 0.7
+
+
+def test_a_small_clean_set_is_hardly_flagged(tmp_path):
+    assert np.mean([small_audit(tmp_path, seed, 0).flagged for seed in range(3)]) <= 0.01
+
+
+@pytest.mark.parametrize(("size", "outvoted"), [(3, 0), (30, 3)])
+def test_a_class_too_small_to_fill_a_neighbourhood_is_not_outvoted(size, outvoted):
+    labels = (torch.arange(100) < size).long()
+    votes = F.one_hot(labels.index_fill(0, torch.arange(3), 0), 2).float()
+    assert outvoted_count(votes, labels, F.one_hot(labels).bool()) == outvoted
+
+
+def test_the_disk_budget_does_not_change_the_audit(tmp_path):
+    job = Job(examples=60, batch=6, epochs=6)
+    roomy, tight = (job.record(tmp_path / str(disk), disk=disk).audit() for disk in (None, 1))
+    assert roomy["score"].equals(tight["score"])
+
+
+def test_a_model_written_for_one_example_is_not_given_several(tmp_path):
+    (x, true, labels), model = blobs(3), Apply(lambda m, x: m.net(x[0])[None], net=network(3))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    with pk.record(tmp_path, model, optimizer, cross_entropy) as rec:
+        for row in [*range(60)] * 2:
+            optimizer.zero_grad()
+            rec.loss((x[row : row + 1], labels[row : row + 1]), ids=[row]).mean().backward()
+            optimizer.step()
+    audit = pk.load(tmp_path, model, cross_entropy).audit()
+    assert (audit.suggested == true[:60].numpy())[WRONG[:60].numpy()].sum() >= 2  # of three
