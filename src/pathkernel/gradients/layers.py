@@ -186,7 +186,12 @@ def _channel_norm(rows: int, normalised: Callable[[], Tensor]) -> Iterator[Use]:
 
 
 def _group_norm(node: Node) -> Iterator[Use]:
-    return _channel_norm(node._saved_N, lambda: F.group_norm(node._saved_input, node._saved_group, eps=node._saved_eps))
+    def normalised() -> Tensor:
+        inputs, mean, inverse_std = node._saved_input, node._saved_result1, node._saved_result2
+        grouped = inputs.reshape(*mean.shape, -1)
+        return ((grouped - mean[..., None]) * inverse_std[..., None]).view(inputs.shape)
+
+    return _channel_norm(output_shape(node)[0], normalised)
 
 
 def _batch_norm(node: Node, eps: float) -> Iterator[Use]:
