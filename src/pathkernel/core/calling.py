@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pathkernel.core.batches import Batch, is_column, map_leaves
+from pathkernel.core.batches import Batch, is_column, leaves, map_leaves
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.models import copy_model, unwrap
 
@@ -25,7 +25,15 @@ def call(model: nn.Module, inputs: Batch) -> Any:
         result = model(**inputs)
     else:
         result = model(*inputs) if isinstance(inputs, list | tuple) and not is_column(inputs) else model(inputs)
-    return getattr(result, "logits", result)
+    return _named_logits(result)
+
+
+def logits_in(returned: Any) -> Tensor | None:
+    """The logits in what a model or a loss returned: the part named ``logits``, or else the first real tensor."""
+    for leaf in leaves(_named_logits(returned)):
+        if isinstance(leaf, Tensor) and leaf.is_floating_point():
+            return leaf
+    return None
 
 
 def adopt(model: nn.Module, batch: Batch) -> Batch:
@@ -56,6 +64,11 @@ def call_on_any(model: nn.Module, inputs: Batch) -> Any:
         f"The model fails on these examples: {reasons}. Give its inputs alone, without targets, in the shape and type "
         "that it takes."
     ) from errors[0]
+
+
+def _named_logits(returned: Any) -> Any:
+    named = returned.get("logits") if isinstance(returned, Mapping) else getattr(returned, "logits", None)
+    return returned if named is None else named
 
 
 def _as_features(model: nn.Module, inputs: Batch) -> Batch:

@@ -9,9 +9,9 @@ from torch import nn
 
 from pathkernel.core.batches import Batch
 from pathkernel.core.calling import snapshot
+from pathkernel.core.data import blocks
 from pathkernel.core.errors import PathKernelError
 from pathkernel.kernels.base import as_batch
-from pathkernel.uncertainty.examples import blocks
 from pathkernel.uncertainty.likelihoods import Likelihood, check_likelihood
 from pathkernel.uncertainty.network import evaluate
 from pathkernel.uncertainty.predictions import LabelPrediction, NormalPrediction, Prediction

@@ -1,20 +1,16 @@
 """Labelled data in the forms that people hold it, and a model's outputs for it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
-from pathkernel.core.batches import Batch, batch_size, is_column, take
+from pathkernel.core.batches import Batch, batch_size
+from pathkernel.core.data import Batches, Data, blocks
 from pathkernel.core.errors import PathKernelError
 from pathkernel.kernels.base import as_batch
-
-Data = Any
-"""One batch ``(inputs, targets)``, or a Dataset, a DataLoader or another iterable of such batches."""
 
 
 def split(batch: Batch) -> tuple[Batch, Tensor]:
@@ -64,22 +60,11 @@ def as_rows(outputs: Any, inputs: Batch) -> Tensor:
     return outputs.reshape(len(outputs), -1)
 
 
-def blocks(batch: Batch, rows: int, stride: int = 1) -> Iterator[Batch]:
-    """Every ``stride``-th example of ``batch``, at most ``rows`` at a time."""
-    count = batch_size(batch) or 0
-    for start in range(0, count, rows * stride):
-        yield take(batch, slice(start, start + rows * stride, stride), count)
-
-
-class Examples:
-    """``Data`` that can be read several times."""
+class LabelledData:
+    """Inputs and their targets, which can be read several times."""
 
     def __init__(self, data: Data) -> None:
-        if isinstance(data, Dataset):
-            data = DataLoader(data, batch_size=512, generator=torch.Generator())  # leaves the global seed alone
-        elif _is_one_batch(data):
-            data = [data]
-        self._batches = list(data) if isinstance(data, Iterator) else data
+        self._batches = Batches(data)
 
     def blocks(self, rows: int, stride: int = 1) -> Iterator[tuple[Batch, Tensor]]:
         empty = True
@@ -89,10 +74,3 @@ class Examples:
             empty = False
         if empty:
             raise PathKernelError("The data holds no examples. Give (inputs, targets), a Dataset or a DataLoader.")
-
-
-def _is_one_batch(data: Data) -> bool:
-    arrays = Tensor | np.ndarray | pd.Series | pd.DataFrame
-    if isinstance(data, list | tuple) and data:
-        return isinstance(data[-1], arrays) or is_column(data[-1])
-    return isinstance(data, Mapping | arrays) or not isinstance(data, Iterable)

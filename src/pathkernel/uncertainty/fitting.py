@@ -11,7 +11,7 @@ from torch import Tensor
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.progress import progress
 from pathkernel.uncertainty.curvature import Curvature, FunctionSpace, WeightSpace
-from pathkernel.uncertainty.examples import Examples
+from pathkernel.uncertainty.examples import LabelledData
 from pathkernel.uncertainty.kronecker import Kronecker
 from pathkernel.uncertainty.likelihoods import Regression
 from pathkernel.uncertainty.network import Gradients, Network, Sizes
@@ -22,7 +22,7 @@ _PROBES = 50_000  # backward passes of single examples, past which random probes
 
 
 @dataclass(frozen=True)
-class Survey:
+class DataSummary:
     """What a forward pass over the data finds."""
 
     examples: int
@@ -30,7 +30,7 @@ class Survey:
     errors: Tensor  # the mean squared residual of each latent value; ones for a classifier
 
     @classmethod
-    def of(cls, network: Network, data: Examples, memory: int) -> "Survey":
+    def of(cls, network: Network, data: LabelledData, memory: int) -> "DataSummary":
         sizes, likelihood = network.sizes(next(data.blocks(2))[0]), network.likelihood
         count, squares, magnitude = 0, torch.zeros(sizes.latents, dtype=torch.float64), 0.0
         for inputs, targets in data.blocks(sizes.block(1, memory)):
@@ -47,13 +47,13 @@ class Survey:
 
 
 def fit_curvature(
-    network: Network, data: Examples, survey: Survey, *, units: Tensor, method: str, memory: int
+    network: Network, data: LabelledData, summary: DataSummary, *, units: Tensor, method: str, memory: int
 ) -> Curvature:
     """The curvature, where the noise of latent value c has the variance ``units[c]``."""
-    sizes = survey.sizes
-    form = _choose(network, survey, method, memory)
-    stride = math.ceil(survey.examples / _BASIS_EXAMPLES)
-    probes = min(sizes.rank, math.ceil(_PROBES / survey.examples)) if form is Kronecker else sizes.rank
+    sizes = summary.sizes
+    form = _choose(network, summary, method, memory)
+    stride = math.ceil(summary.examples / _BASIS_EXAMPLES)
+    probes = min(sizes.rank, math.ceil(_PROBES / summary.examples)) if form is Kronecker else sizes.rank
     generator = torch.Generator().manual_seed(0)
 
     def rows(probes: int, stride: int, advance: Callable[[int], None]) -> Iterator[Gradients]:
@@ -63,7 +63,7 @@ def fit_curvature(
             yield from network.fisher_rows(inputs, directions * units[: sizes.rank].rsqrt())
             advance(len(targets))
 
-    with progress("Fitting the posterior", survey.examples) as advance:
+    with progress("Fitting the posterior", summary.examples) as advance:
         if form is WeightSpace:
             return WeightSpace.fit(rows(probes, 1, advance), network.count, network.device)
         if form is FunctionSpace:
@@ -78,16 +78,16 @@ def _directions(probes: int, examples: int, rank: int, generator: torch.Generato
     return (2.0 * torch.randint(2, (probes, examples, rank), generator=generator) - 1) / math.sqrt(probes)
 
 
-def _choose(network: Network, survey: Survey, method: str, memory: int) -> type[Curvature]:
-    sizes = survey.sizes
-    rows = survey.examples * sizes.rank
+def _choose(network: Network, summary: DataSummary, method: str, memory: int) -> type[Curvature]:
+    sizes = summary.sizes
+    rows = summary.examples * sizes.rank
     in_weights = network.count <= rows
     side, width = (network.count, network.count) if in_weights else (rows, sizes.width)
     needed = 8 * side * (4 * side + (0 if in_weights else 2 * width))
     work = 9 * side**3 + 2 * rows * side * width + 2000 * sizes.latents * side * (side + width)
     if method == "exact" and needed > memory:
         raise PathKernelError(
-            f"The exact posterior of {network.count:,} weights and {survey.examples:,} examples needs "
+            f"The exact posterior of {network.count:,} weights and {summary.examples:,} examples needs "
             f"{decimal(needed)}, past the budget of {decimal(memory)}. Raise `memory`, freeze some layers, or leave "
             "out method='exact'."
         )

@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pathkernel.core.batches import Batch, leaves, map_leaves, take
+from pathkernel.core.data import blocks
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.memory import Size, memory_budget
 from pathkernel.kernels.base import as_batch
 from pathkernel.uncertainty.averaging import rows_at_once
 from pathkernel.uncertainty.evidence import held_out_factor
-from pathkernel.uncertainty.examples import blocks, checked
+from pathkernel.uncertainty.examples import checked
 from pathkernel.uncertainty.likelihoods import Categorical, Gaussian
 from pathkernel.uncertainty.predictions import NormalPrediction, Prediction, concatenate
 from pathkernel.uncertainty.priors import check_positive

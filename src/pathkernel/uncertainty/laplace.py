@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from pathkernel.core.batches import Batch
+from pathkernel.core.data import Data, blocks
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.memory import Size, memory_budget
 from pathkernel.kernels.base import as_batch
 from pathkernel.uncertainty.averaging import rows_at_once
 from pathkernel.uncertainty.curvature import Curvature, FunctionSpace, WeightSpace
 from pathkernel.uncertainty.evidence import Linearised, held_out_factor
-from pathkernel.uncertainty.examples import Data, Examples, blocks
-from pathkernel.uncertainty.fitting import Survey, fit_curvature
+from pathkernel.uncertainty.examples import LabelledData
+from pathkernel.uncertainty.fitting import DataSummary, fit_curvature
 from pathkernel.uncertainty.kronecker import Kronecker
 from pathkernel.uncertainty.likelihoods import Likelihood, Regression, check_likelihood
 from pathkernel.uncertainty.network import Network, Sizes
@@ -52,10 +53,10 @@ class Posterior:
 
     def calibrated(self, held_out: Data) -> "Posterior":
         """This posterior with its noise, or a classifier's temperature, fitted to examples that training never saw."""
-        data = Examples(held_out)
-        survey = Survey.of(self._network, data, self._memory)
-        stride = math.ceil(survey.examples * survey.sizes.latents / _CALIBRATION_VALUES)
-        moments = [(self._moments(inputs), y) for inputs, y in data.blocks(self._rows(survey.sizes), stride)]
+        data = LabelledData(held_out)
+        summary = DataSummary.of(self._network, data, self._memory)
+        stride = math.ceil(summary.examples * summary.sizes.latents / _CALIBRATION_VALUES)
+        moments = [(self._moments(inputs), y) for inputs, y in data.blocks(self._rows(summary.sizes), stride)]
 
         def predictions(factor: float) -> Iterator[tuple[Prediction, Tensor]]:
             return ((self._prediction(*block, factor * self._noise), targets) for block, targets in moments)
@@ -135,13 +136,13 @@ def posterior(
     check_positive(prior_std=prior_std)
     if method not in ("auto", "exact", "kronecker"):
         raise PathKernelError(f"method must be 'auto', 'exact' or 'kronecker', but got {method!r}.")
-    network, examples = Network(model, check_likelihood(likelihood)), Examples(data)
+    network, examples = Network(model, check_likelihood(likelihood)), LabelledData(data)
     budget = memory_budget(memory, network.device)
-    survey = Survey.of(network, examples, budget)
-    units = survey.errors if likelihood.fits_noise else torch.ones_like(survey.errors)
-    curvature = fit_curvature(network, examples, survey, units=units, method=method, memory=budget)
+    summary = DataSummary.of(network, examples, budget)
+    units = summary.errors if likelihood.fits_noise else torch.ones_like(summary.errors)
+    curvature = fit_curvature(network, examples, summary, units=units, method=method, memory=budget)
     mean_square = float(_fingerprint(network)[:, 0].sum()) / network.count
-    linearised = Linearised(*curvature.spectrum(network.weights), mean_square, survey.examples * survey.sizes.rank)
+    linearised = Linearised(*curvature.spectrum(network.weights), mean_square, summary.examples * summary.sizes.rank)
     precision, ridge = linearised.fit(
         precision=None if prior_std is None else prior_std**-2,
         noise=None if likelihood.fits_noise else likelihood.stated_noise,

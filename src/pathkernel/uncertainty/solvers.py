@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from pathkernel.core.batches import Batch, batch_size, take
+from pathkernel.core.data import blocks
 from pathkernel.core.errors import PathKernelError
 from pathkernel.uncertainty.evidence import SMALLEST_RIDGE, Spectrum
-from pathkernel.uncertainty.examples import blocks
 
 _EVIDENCE_EXAMPLES = 3000  # their eigendecomposition takes seconds
 _LARGEST_JITTER = 1e-2
