@@ -1,5 +1,7 @@
 """Which optimizers have a rule. A run names its optimizers, and only registered classes are ever built."""
 
+import inspect
+
 from torch.optim import Optimizer
 
 from pathkernel.core.errors import PathKernelError
@@ -7,38 +9,63 @@ from pathkernel.optimizers.filter import Rule
 from pathkernel.optimizers.rules import STOCK
 
 _RULES = dict(STOCK)
-_NO_FILTER = {
-    "LBFGS": "its step is not linear in the gradients, so examples have no share of it",
-    "Muon": "it orthogonalises the update, so an example's share of it is not unique",
-}
+NEED_A_RULE = "explain, kernel_machine, weights, effects, valuation, similar and path_kernel"
 
 
 def register_optimizer(kind: type[Optimizer], rule: Rule) -> None:
-    """Lets runs use optimizers of class ``kind``. Call it before ``record``, and again before ``load``.
+    """States how an optimizer of your own moves the weights, so that its steps can be shared among examples.
 
-    ``rule(settings, state, parameter, gradient)`` returns the ``Filter`` of the step that is about to be taken,
-    and changes none of its arguments. Recording checks it against the optimizer's first steps.
+    Call it before ``record``, and again before ``load``. Recording checks the rule against the first steps. Torch's
+    optimizers need none, and nor do subclasses that leave ``step`` alone.
 
-    >>> import pathkernel as pk, torch
-    >>> class Logged(torch.optim.SGD): ...
-    >>> pk.register_optimizer(Logged, lambda settings, state, parameter, gradient: pk.Filter(rate=settings["lr"]))
+    Args:
+        kind: The optimizer's class.
+        rule: ``rule(settings, state, parameter, gradient)`` returns the ``Filter`` of the step that is about to be
+            taken, and changes none of its arguments. ``settings`` is the parameter's group, and ``state`` is the
+            optimizer's state for it before the step.
+
+    Examples:
+        >>> import pathkernel as pk, torch
+        >>> class Doubled(torch.optim.SGD):
+        ...     def step(self):
+        ...         super().step()
+        ...         super().step()
+        >>> pk.register_optimizer(Doubled, lambda settings, *_: pk.Filter(rate=2 * settings["lr"]))
     """
     _RULES[kind] = rule
 
 
+def stepping_class(kind: type) -> type:
+    """The class that takes the steps of ``kind``: a base with a rule whose ``step`` it inherits, or else itself."""
+    step = inspect.unwrap(kind.step)  # type: ignore[attr-defined]  # torch wraps it for each class
+    for base in kind.__mro__:
+        if base in _RULES and inspect.unwrap(base.step) is step:
+            return base
+    return kind
+
+
+def find_rule(kind: type) -> Rule | None:
+    return _RULES.get(stepping_class(kind))
+
+
 def rule_for(kind: type) -> Rule:
-    if kind in _RULES:
-        return _RULES[kind]
-    name, stock = kind.__name__, ", ".join(known.__name__ for known in STOCK)
-    if name in _NO_FILTER:
-        raise PathKernelError(f"{name} cannot be recorded: {_NO_FILTER[name]}. Train with one of {stock}.")
+    rule = find_rule(kind)
+    if rule is not None:
+        return rule
+    name = kind.__name__
+    if name == "LBFGS":
+        raise PathKernelError(
+            "LBFGS cannot be recorded: its step is not linear in the gradients, so examples have no share of it. "
+            "Train with another of torch's optimizers, or use pk.build_index."
+        )
     raise PathKernelError(
-        f"There is no rule for the optimizer {kind.__module__}.{name}. Train with torch's {stock}, "
-        f"or state its rule with pk.register_optimizer({name}, rule)."
+        f"There is no rule for the optimizer {kind.__module__}.{name}, and {NEED_A_RULE} need one. "
+        f"State it with pk.register_optimizer({name}, rule), or ask run.index()."
     )
 
 
 def optimizer_name(kind: type) -> str:
+    kind = stepping_class(kind)
     return f"torch.optim.{kind.__name__}" if kind in STOCK else kind.__name__
 
 
@@ -46,4 +73,6 @@ def optimizer_class(name: str) -> type[Optimizer]:
     for kind in reversed(_RULES):
         if optimizer_name(kind) == name:
             return kind
+    if name.startswith("torch.optim."):
+        raise PathKernelError(f"This run was trained with {name}, which this version of torch lacks. Upgrade torch.")
     raise PathKernelError(f"This run was trained with {name}. Call pk.register_optimizer({name}, rule) before loading.")

@@ -1,16 +1,14 @@
 """The rules of torch's optimizers. Each is a pure function that autograd can differentiate."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, optim
 
-from pathkernel.optimizers.filter import Filter, Rule, Settings
-
-State = Mapping[str, Any]
+from pathkernel.optimizers.filter import SPARSE_ROWS, Filter, Rule, Settings, State
+from pathkernel.optimizers.muon import muon
 
 
 def sgd(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
@@ -37,6 +35,30 @@ def adam(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) 
     correction = math.sqrt(1 - beta2**step)  # kept among the numbers, since each pass over a tensor counts
     rate = torch.div(settings["lr"] * correction / (1 - beta1**step), _root(square) + settings["eps"] * correction)
     return _averaged(settings, parameter, rate, scaling)
+
+
+def adamw(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
+    """Before torch 2.7, its settings do not say that the decay is decoupled."""
+    return adam({**settings, "decoupled_weight_decay": True}, state, parameter, gradient)
+
+
+def sparse_adam(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
+    """Adam for the rows that the gradient lists. The others keep their weights and both moments."""
+    (beta1, beta2), step = settings["betas"], _step(state)
+    listed = torch.zeros_like(parameter)
+    listed[tuple(state[SPARSE_ROWS])] = 1
+    square = _held(state, "exp_avg_sq", gradient).lerp(gradient.square(), (1 - beta2) * listed)
+    size = settings["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
+    return Filter(
+        rate=size * listed / (_root(square) + settings["eps"]),
+        buffer="exp_avg",
+        momentum=1 - (1 - beta1) * listed,
+        gain=1 - beta1,
+        from_momentum=1.0,
+        from_gradient=0.0,
+        sign=_sign(settings),
+        scaling={"exp_avg_sq": square},
+    )
 
 
 def adamax(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
@@ -121,14 +143,30 @@ def adafactor(settings: Settings, state: State, parameter: Tensor, gradient: Ten
     inverse = variance.clamp(min=floor**2).rsqrt()
     size = _root(parameter.square().mean()).clamp(min=least_size) * min(lr, step**-0.5)
     excess = (_root((inverse * gradient).square().mean()) / settings["d"]).clamp(min=1)
-    sign = -1.0 if settings["maximize"] else 1.0
-    return Filter(rate=inverse * (size / excess), decay=_shrinkage(settings, parameter), sign=sign, scaling=scaling)
+    decay = _shrinkage(settings, parameter)
+    return Filter(rate=inverse * (size / excess), decay=decay, sign=_sign(settings), scaling=scaling)
+
+
+def asgd(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
+    rate = float(state.get("eta", torch.tensor(settings["lr"])))  # rounded as torch rounds it
+    return Filter(rate=rate, decay=settings["lambd"] * rate, **_decay(settings, parameter))
+
+
+def rprop(settings: Settings, state: State, parameter: Tensor, gradient: Tensor) -> Filter:
+    """Each weight moves by its own step size, which examples share in proportion to their gradients."""
+    shrink, grow = settings["etas"]
+    agreement = (_sign(settings) * gradient * _held(state, "prev", gradient)).sign()
+    factor = torch.ones_like(gradient).masked_fill(agreement > 0, grow).masked_fill(agreement < 0, shrink)
+    size = (state.get("step_size", settings["lr"]) * factor).clamp(*settings["step_sizes"])
+    moves = (gradient != 0) & (agreement >= 0)
+    return Filter(rate=torch.where(moves, size / gradient.abs(), 0), sign=_sign(settings))
 
 
 STOCK: dict[type[optim.Optimizer], Rule] = {
     optim.SGD: sgd,
     optim.Adam: adam,
-    optim.AdamW: adam,
+    optim.AdamW: adamw,
+    optim.SparseAdam: sparse_adam,
     optim.Adamax: adamax,
     optim.NAdam: nadam,
     optim.RAdam: radam,
@@ -136,15 +174,25 @@ STOCK: dict[type[optim.Optimizer], Rule] = {
     optim.Adagrad: adagrad,
     optim.Adadelta: adadelta,
     optim.Adafactor: adafactor,
+    optim.ASGD: asgd,
+    optim.Rprop: rprop,
 }
-ELEMENTWISE = set(STOCK.values()) - {adafactor}
+if hasattr(optim, "Muon"):  # from torch 2.9
+    STOCK[optim.Muon] = muon
+ELEMENTWISE = set(STOCK.values()) - {adafactor, muon}
 """Rules in which each element's scaling depends on that element alone, and on θ only through the penalty."""
-SCALAR: set[Rule] = {sgd}
+SCALAR: set[Rule] = {sgd, asgd}
 """Rules that scale all elements alike."""
+SIGN_ONLY: set[Rule] = {rprop}
+"""Rules whose step depends on the gradient's sign alone, so that training has no derivative."""
+
+
+def _sign(settings: Settings) -> float:
+    return -1.0 if settings["maximize"] else 1.0
 
 
 def _decay(settings: Settings, parameter: Tensor) -> dict[str, Any]:
-    sign = -1.0 if settings["maximize"] else 1.0
+    sign = _sign(settings)
     if settings.get("decoupled_weight_decay"):
         return {"sign": sign, "decay": _shrinkage(settings, parameter)}
     return {"sign": sign, "penalty": settings["weight_decay"]}

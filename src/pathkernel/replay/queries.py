@@ -13,6 +13,7 @@ from pathkernel.core import randomness
 from pathkernel.core.batches import Batch, batch_size, channels_last, copy_batch, is_image, leaves, take, to_device
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.losses import Output, check_not_broadcast, log_likelihood, losses_of, unsqueezed
+from pathkernel.core.memory import saved_bytes
 from pathkernel.replay.replica import Replica
 from pathkernel.store.codec import raw
 
@@ -179,15 +180,7 @@ def _agree(one: Tensor, other: Tensor) -> bool:
 
 def graph_bytes(replica: Replica, compute: Callable[[], Any]) -> tuple[Any, int]:
     """The result, and the size of the activations that autograd saved for it."""
-    weights, saved = {parameter.untyped_storage().data_ptr() for parameter in replica.flat.tensors}, {}
-
-    def note(tensor: Tensor) -> Tensor:
-        if tensor.layout == torch.strided and (storage := tensor.untyped_storage()).data_ptr() not in weights:
-            saved[storage.data_ptr()] = min(storage.nbytes(), tensor.nbytes)
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        return compute(), sum(saved.values())
+    return saved_bytes(compute, replica.flat.tensors)
 
 
 def check_finite(values: Tensor, first: int, what: str) -> None:

@@ -1,12 +1,11 @@
 """Sends queries through a sweep in blocks that fit the budget, shared among the processes of a torchrun job."""
 
-import tempfile
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from pathkernel.core.memory import allocate
 from pathkernel.core.processes import Processes
 from pathkernel.core.progress import progress
 from pathkernel.replay.queries import Queries
@@ -20,14 +19,6 @@ Work = Callable[[Queries, Callable[[], None]], dict[str, Tensor]]
 def result_dtype(replica: Replica) -> torch.dtype:
     wide = any(parameter.dtype == torch.float64 for parameter in replica.trained.values())
     return torch.float64 if wide else torch.float32
-
-
-def allocate(shape: tuple[int, ...], dtype: torch.dtype, budget: int) -> Tensor:
-    """Zeros. If they would take over half of the budget, they are mapped from a temporary file."""
-    if torch.Size(shape).numel() * dtype.itemsize <= budget / 2 or 0 in shape:
-        return torch.zeros(shape, dtype=dtype)
-    with tempfile.TemporaryFile() as file:
-        return torch.from_numpy(np.memmap(file, str(dtype).removeprefix("torch."), "w+", shape=shape))
 
 
 def in_blocks(description: str, queries: Queries, plan: Plan, work: Work) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from pathkernel.core.batches import Batch, take
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.losses import Output
+from pathkernel.core.memory import allocate
 from pathkernel.core.progress import progress
 from pathkernel.core.spans import Examples
 from pathkernel.kernels.path import PathKernel
@@ -20,7 +21,7 @@ from pathkernel.replay.replica import Replica
 from pathkernel.report import Ranking, View, rank
 from pathkernel.results.scores import Grouping, Scores, one_query
 from pathkernel.store.first_views import FirstViews
-from pathkernel.sweep.blocks import allocate, result_dtype
+from pathkernel.sweep.blocks import result_dtype
 
 _KEPT = 50  # nearest and furthest examples for each query, where the whole matrix is too large
 
