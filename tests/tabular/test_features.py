@@ -7,7 +7,7 @@ from PIL import Image
 
 from pathkernel.core.errors import PathKernelError
 from pathkernel.sklearn import PathKernelClassifier, PathKernelRegressor
-from pathkernel.tabular.images import open_image
+from pathkernel.tabular.bitmaps import open_image
 from tests.sklearn.data import customers, reviews, stripes
 
 QUICK = {"calibrate": False, "record": False}
@@ -96,5 +96,7 @@ def test_images_are_read_as_a_viewer_shows_them(tmp_path):
     Image.new("RGBA", (4, 4)).save(tmp_path / "clear.png")
     Image.fromarray(np.full((4, 4), 0x4000, np.uint16)).save(tmp_path / "deep.png")
     assert open_image(tmp_path / "turned.jpg", 64).size == (20, 40)
+    with Image.open(tmp_path / "turned.jpg") as opened:
+        assert open_image(opened, 64).size == (20, 40)
     assert open_image(tmp_path / "clear.png", 64).getpixel((0, 0)) == (255, 255, 255)
     assert open_image(tmp_path / "deep.png", 64).getpixel((0, 0)) == (64, 64, 64)

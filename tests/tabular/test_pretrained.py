@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from pathkernel.core.errors import PathKernelError
 from pathkernel.sklearn import PathKernelClassifier
-from pathkernel.tabular.pretrained import backbone
+from pathkernel.tabular.pretrained import load_backbone
 from tests.sklearn.data import FILLER, WORDS, reviews, stripes
 
 transformers = pytest.importorskip("transformers")
@@ -42,7 +44,7 @@ def test_an_image_encoder_is_learned_from(tmp_path):
 
 def test_an_encoder_that_changed_since_fitting_is_refused(tmp_path):
     model = PathKernelClassifier(encoder=text_model(tmp_path), steps=1, **QUICK).fit(*reviews())
-    backbone.cache_clear()
+    load_backbone.cache_clear()
     text_model(tmp_path)
     with pytest.raises(PathKernelError, match="has changed since fitting"):
         model.predict(["great"])
@@ -51,3 +53,20 @@ def test_an_encoder_that_changed_since_fitting_is_refused(tmp_path):
 def test_a_folder_without_a_model_is_named(tmp_path):
     with pytest.raises(PathKernelError, match="Cannot use the encoder"):
         PathKernelClassifier(encoder=str(tmp_path)).fit(*reviews())
+
+
+def test_a_hub_model_is_loaded_by_its_commit_which_is_kept(tmp_path, monkeypatch):
+    folder, asked = text_model(tmp_path / "hub"), []
+    for source in (transformers.AutoModel, transformers.AutoTokenizer):
+
+        def from_hub(name, *, revision, load=source.from_pretrained, **options):
+            asked.append(revision)
+            return load(folder, **options)
+
+        monkeypatch.setattr(source, "from_pretrained", from_hub)
+    commits = iter(["a" * 40, "b" * 40])
+    monkeypatch.setattr("huggingface_hub.resolve_revision", lambda name: SimpleNamespace(resolved=next(commits)))
+    PathKernelClassifier(encoder="some/model", steps=1, **QUICK).fit(*reviews()).save(tmp_path / "fitted")
+    load_backbone.cache_clear()
+    PathKernelClassifier.load(tmp_path / "fitted").predict(["great"])
+    assert asked == ["a" * 40] * 4

@@ -1,16 +1,21 @@
 import csv
+import gzip
+import json
+import lzma
 import unicodedata
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 
-from pathkernel.cli.data import read_labelled
-from pathkernel.cli.options import Task, Training
 from pathkernel.core.errors import PathKernelError
-from pathkernel.tabular import files
-from pathkernel.tabular.style import Style
-from tests.sklearn.data import customers, stripes
+from pathkernel.sklearn import PathKernelClassifier
+from pathkernel.tabular.files import read_grid
+from pathkernel.tabular.formats.grid import MOST_BYTES
+from pathkernel.tabular.reading import read_labelled, read_new
+from pathkernel.tabular.style import Style, Task
+from tests.sklearn.data import customers
 
 CLEAN = customers(30)
 TEXT = CLEAN.to_csv(index=False)
@@ -19,7 +24,7 @@ HEADER, *LINES = TEXT.splitlines()
 
 def read(tmp_path, content, *, name="data.csv", style=None, **options):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_labelled(tmp_path / name, Training(**{"target": "tier"} | options), style or Style())
+    return read_labelled(tmp_path / name, style=style or Style(), **{"target": "tier"} | options)
 
 
 def with_column(name, form):
@@ -64,6 +69,9 @@ VARIANTS = {
     "units": with_column("weight", "{} kg".format).to_csv(index=False),
     "day first": CLEAN.to_csv(index=False, date_format="%d.%m.%Y"),
     "month first": CLEAN.to_csv(index=False, date_format="%m/%d/%y"),
+    "dates without marks": CLEAN.to_csv(index=False, date_format="%Y%m%d"),
+    "date serials": with_column("joined", lambda day: (day - pd.Timestamp("1899-12-30")).days).to_csv(index=False),
+    "Unix time": with_column("joined", lambda day: int(day.timestamp())).to_csv(index=False),
     "month names": CLEAN.to_csv(index=False, date_format="%d %b %Y"),
 }
 
@@ -80,7 +88,7 @@ def test_every_format_reads_alike(tmp_path, name):
     with (tmp_path / "data.XLSX").open("wb") as file, pd.ExcelWriter(file, engine="openpyxl") as book:
         pd.DataFrame({"About": ["See the next sheet."]}).to_excel(book, sheet_name="Notes")
         CLEAN.to_excel(book, sheet_name="Data", index=False, startcol=1)
-    data = read_labelled(tmp_path / name, Training("tier"), Style())
+    data = read_labelled(tmp_path / name, target="tier")
     assert_clean(data)
     assert data.rows.names == list(range(2, 32))
 
@@ -176,7 +184,7 @@ def test_unquoted_tab_separated_text_keeps_its_quotes(tmp_path):
 
 def test_a_file_of_one_column_keeps_its_commas(tmp_path):
     (tmp_path / "new.csv").write_text('text\nWell, yes; no\n"Quoted, too"\n')
-    assert files.read_cells(tmp_path / "new.csv", ["text"])["text"].tolist() == ["Well, yes; no", "Quoted, too"]
+    assert read_grid(tmp_path / "new.csv", ["text"], Style()).cells["text"].tolist() == ["Well, yes; no", "Quoted, too"]
 
 
 @pytest.mark.parametrize(
@@ -200,6 +208,12 @@ def test_a_file_of_one_column_keeps_its_commas(tmp_path):
         (TEXT, {"name": "data.xlsx"}, "not a readable .xlsx"),
         (TEXT, {"name": "data.parquet"}, "not a readable .parquet"),
         (TEXT, {"name": "data.jsonl"}, "Line 1 .* not a JSON object"),
+        (TEXT, {"name": "data.json"}, "not valid JSON"),
+        (CLEAN.to_json(date_format="iso"), {"name": "data.json"}, "orient='records'"),
+        (TEXT, {"name": "data.csv.gz"}, "not a readable .gz"),
+        (TEXT, {"style": Style(encoding="ascii")}, "is not ascii text"),
+        (TEXT, {"style": Style(encoding="latin-99")}, "no encoding 'latin-99'"),
+        (TEXT, {"style": Style(types={"city": "number"})}, "'city' should hold numbers"),
         (TEXT, {"name": "data.pdf"}, "Cannot read .pdf"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
@@ -214,17 +228,179 @@ def test_input_past_the_limits_is_refused(tmp_path):
         read(tmp_path, "".join(f"x{n}," for n in range(4000)) + "tier\n" + "1," * 4000 + "a\n")
     pd.DataFrame({"tier": np.zeros(500_001)}).to_parquet(tmp_path / "long.parquet")
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(files.MOST_BYTES + 1)
+        file.truncate(MOST_BYTES + 1)
     for name, message in {"long.parquet": "more than 500,000 rows", "huge.csv": "limit of 500 MB"}.items():
         with pytest.raises(PathKernelError, match=message):
-            files.read_cells(tmp_path / name, [])
+            read_grid(tmp_path / name, [], Style())
 
 
-def test_folders_of_splits_are_not_taken_for_classes(tmp_path):
-    for number, (image, label) in enumerate(zip(*stripes(16), strict=True)):
-        folder = tmp_path / ("train" if number < 12 else "test") / label
-        folder.mkdir(parents=True, exist_ok=True)
-        image.save(folder / f"{number}.jfif")
-    with pytest.raises(PathKernelError, match=r"splits, not classes\. Give .*train\.$"):
-        read_labelled(tmp_path, Training(), Style())
-    assert read_labelled(tmp_path / "train", Training(), Style()).rows.labels.tolist() == ["across"] * 6 + ["down"] * 6
+def learned(data):
+    """The accuracy on every other row, of a model that saw the rest."""
+    model = PathKernelClassifier(calibrate=False, record=False).fit(data.table[::2], data.rows.labels[::2])
+    return model.score(data.table[1::2], data.rows.labels[1::2])
+
+
+def table_of(**columns):
+    return pd.DataFrame(columns).to_csv(index=False)
+
+
+def test_common_spellings_that_differ_in_case_are_different_values(tmp_path):
+    genes = ["AA", "Aa", "aa"] * 21
+    assert learned(read(tmp_path, table_of(gene=genes, tier=[gene == "Aa" for gene in genes]))) == 1
+    assert read(tmp_path, table_of(x=range(63), tier=genes)).rows.labels.tolist() == genes
+
+
+@pytest.mark.parametrize("labels", [["Spam", "spam", "Spam", "ham"], ["Y", "y", "Y", "N"]])
+def test_a_word_is_one_label_however_often_its_case_differs(tmp_path, labels):
+    data = read(tmp_path, table_of(x=range(80), tier=labels * 20))
+    assert set(data.rows.labels) == {labels[0], labels[-1]}
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_class"),
+    [
+        (["EU", "APAC", "NA"], True),
+        (["K", "Cl", "Na"], True),
+        (["MALE", "FEMALE", "NA"], False),
+        (["0", "1", "NA"], False),
+        (["Europe", "Asia", "NA"], False),
+    ],
+)
+def test_na_is_a_class_among_its_like_or_when_the_user_says_so(tmp_path, labels, is_class):
+    content = table_of(x=range(30), tier=labels * 10)
+    data = read(tmp_path, content)
+    assert (labels[2] in data.rows.labels) == is_class
+    assert is_class or "--type 'tier=category'" in data.notes[0]
+    assert read(tmp_path, content, style=Style(types={"tier": "category"})).rows.labels.tolist() == labels * 10
+    new = read_new(
+        tmp_path / "data.csv", {"x": "number"}, target="tier", classes=labels, style=Style(), fallback=Style()
+    )
+    assert new.rows.labels.tolist() == labels * 10
+
+
+def test_a_time_keeps_both_its_instant_and_its_local_hour(tmp_path):
+    random = np.random.default_rng(0)
+    hours, offsets = random.choice([3, 9, 15, 21], 200), random.choice(["+06:00", "-06:00", "Z", "+1200"], 200)
+    when = [f"2024-03-05T{hour:02}:00:00{offset}" for hour, offset in zip(hours, offsets, strict=True)]
+    data = read(tmp_path, table_of(when=when, tier=np.isin(hours, [9, 15])))
+    assert data.table["when"].tolist() == [pd.Timestamp(text) for text in when]
+    assert learned(data) == 1
+
+
+@pytest.mark.parametrize("form", ["%H:%M:%S", "%I:%M %p", "workbook"])
+def test_times_of_day_are_learned(tmp_path, form):
+    times = pd.Series(pd.date_range("2024-01-01", periods=200, freq="7min"))
+    table = pd.DataFrame({"at": times.dt.strftime(form), "n": range(200), "tier": times.dt.hour.between(7, 17)})
+    if form == "workbook":
+        book = openpyxl.Workbook()
+        for row in [list(table), *table.assign(at=times.dt.time).to_numpy().tolist()]:
+            book.active.append(row)
+        book.save(tmp_path / "data.xlsx")
+        data = read_labelled(tmp_path / "data.xlsx", target="tier")
+    else:
+        data = read(tmp_path, table.to_csv(index=False))
+    assert data.table["at"].tolist() == (times - times[0]).tolist()
+    assert learned(data) > 0.95
+
+
+def test_a_count_is_a_date_only_by_its_name_or_its_type(tmp_path):
+    content = table_of(salary=[45292, 45293] * 6, tier=["a", "b"] * 6)
+    assert read(tmp_path, content).table["salary"].iloc[0] == 45292
+    declared = read(tmp_path, content, style=Style(types={"Salary": "date"}))
+    assert declared.table["salary"].iloc[0] == pd.Timestamp("2024-01-01", tz="UTC")
+
+
+def test_a_declared_type_reaches_the_model(tmp_path):
+    data = read(tmp_path, TEXT, style=Style(types={"customer_id": "category", "city": "text"}))[:20]
+    model = PathKernelClassifier(steps=1, calibrate=False, record=False).fit(data.table, data.rows.labels)
+    assert (model.columns_["customer_id"], model.columns_["city"]) == ("category", "text")
+
+
+def test_web_addresses_are_text(tmp_path):
+    hosts = ["news", "news", "free-gift", "free-gift"] * 20
+    urls = [f"http://{host}{n}.example/p{n}" for n, host in enumerate(hosts)]
+    assert learned(read(tmp_path, table_of(page=urls, day=["mon", "tue", "wed", "thu", "fri"] * 16, tier=hosts))) == 1
+
+
+@pytest.mark.parametrize("joiner", ["; ", "|", ", ", list])
+def test_several_labels_in_a_cell_are_a_set(tmp_path, joiner):
+    sets = [["bug", "bill"], ["bill", "bug"], ["bug", "bill"], ["bug"], ["bill"]] * 4
+    records = [{"x": x, "tier": tags if joiner is list else joiner.join(tags)} for x, tags in enumerate(sets)]
+    data = read(tmp_path, json.dumps(records), name="data.json")
+    assert pd.factorize(data.rows.labels)[0].tolist() == [0, 0, 0, 1, 2] * 4
+    assert "several labels" in data.notes[0]
+
+
+@pytest.mark.parametrize(("encoding", "word"), [("cp1252", "Muñoz"), ("big5", "這個商品品質很好，非常滿意")])
+def test_an_encoding_that_was_guessed_is_named_and_can_be_set(tmp_path, encoding, word):
+    content = table_of(name=[word, "Lee"] * 6, tier=["a", "b"] * 6).encode(encoding)
+    guessed = read(tmp_path, content)
+    assert "--encoding" in guessed.notes[0]
+    assert guessed.rows.cells["name"].iloc[0] in guessed.notes[0]
+    given = read(tmp_path, content, style=Style(encoding=encoding))
+    assert (given.rows.cells["name"].iloc[0], given.notes) == (word, [])
+
+
+RECORDS = json.loads(CLEAN.to_json(orient="records", date_format="iso"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("data.json", json.dumps(RECORDS, indent=2)),
+        ("data.json", "\n".join(map(json.dumps, RECORDS))),
+        ("data.json", json.dumps({"version": 1, "tags": [], "data": RECORDS})),
+        ("data.csv.gz", gzip.compress(TEXT.encode())),
+        ("data.json.xz", lzma.compress(json.dumps(RECORDS).encode())),
+    ],
+    ids=["list", "lines", "wrapped", "gzip", "xz"],
+)
+def test_json_and_compressed_files_read_alike(tmp_path, name, content):
+    data = read(tmp_path, content, name=name)
+    assert_clean(data)
+    assert data.rows.names == list(range(2, 32))
+
+
+def test_nested_records_become_columns(tmp_path):
+    records = [{"data": {"x": x}, "meta": {"tier": "ab"[x % 2]}} for x in range(12)]
+    pd.DataFrame(records).to_parquet(tmp_path / "data.parquet")
+    (tmp_path / "data.json").write_text(json.dumps(records))
+    for name in ("data.json", "data.parquet"):
+        data = read_labelled(tmp_path / name, target="tier")
+        assert (data.target, data.table["data.x"].tolist()) == ("meta.tier", list(range(12)))
+
+
+@pytest.mark.parametrize("labels", [["neg", "pos"], ["2", "1"]])
+def test_a_file_without_a_header_names_its_columns_by_number(tmp_path, labels):
+    content = "".join(f"review number {n},{label}\n" for n, label in enumerate(labels * 6))
+    data = read(tmp_path, content, target="2")
+    assert (data.rows.names, data.rows.labels.tolist()) == (list(range(1, 13)), labels * 6)
+    with pytest.raises(PathKernelError, match="no header, so its columns are named by number, from 1 to 2"):
+        read(tmp_path, content, target="label")
+    with pytest.raises(PathKernelError, match="The columns are 'text', 'label'"):
+        read(tmp_path, "text,label\n" + content, target="2")
+
+
+def test_a_folder_of_parquet_parts_is_one_table(tmp_path):
+    CLEAN.to_parquet(tmp_path / "parts", partition_cols=["tier"])
+    (tmp_path / "parts/_SUCCESS").touch()
+    data = read_labelled(tmp_path / "parts", target="tier")
+    found = zip(data.table["customer_id"], data.rows.labels, strict=True)
+    assert dict(found) == CLEAN.set_index("customer_id")["tier"].to_dict()
+
+
+def test_a_workbook_is_read_as_its_owner_sees_it(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.title, book.active.sheet_state = "Old", "hidden"
+    book.create_sheet("New")
+    book.create_sheet("Copy")
+    for sheet in book:
+        for row in [["x", "tier"], *([x, f"{sheet.title} {x // 6}"] for x in range(12))]:
+            sheet.append(row)
+    book["New"].merge_cells("B2:B7")
+    book.active = 1
+    book.save(tmp_path / "data.xlsx")
+    data = read_labelled(tmp_path / "data.xlsx", target="tier")
+    assert data.rows.labels.tolist() == ["New 0"] * 6 + ["New 1"] * 6
+    assert data.notes == ["Sheet 'New' was read, and not 'Copy'. --sheet chooses another."]
+    assert read_labelled(tmp_path / "data.xlsx", target="tier", style=Style(sheet="old")).rows.labels[0] == "Old 0"

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from pathkernel.cli.data import Data, Viewer, in_words
 from pathkernel.cli.models import Estimator, Saved, classes_of
 from pathkernel.cli.outputs import unused
 from pathkernel.cli.predict import predictions
@@ -22,13 +21,14 @@ from pathkernel.report import Entry, Query, Ranking, rank, write_scores
 from pathkernel.report.words import number, signed
 from pathkernel.run import Run
 from pathkernel.sklearn.storage import new_folder
+from pathkernel.tabular.dataset import Dataset, Viewer, in_words
 from pathkernel.tabular.style import Style
 
 MOST_ROWS = 50
 PRINTED_ROWS, PRINTED_EXAMPLES = 3, 3
 
 
-def chosen(data: Data, rows: str | None) -> Data:
+def chosen(data: Dataset, rows: str | None) -> Dataset:
     if rows is not None:
         ranges = [re.fullmatch(r" *(\d+)(?:-(\d+))? *", part) for part in rows.split(",")]
         if data.rows.thumbnails is not None or not all(ranges):
@@ -81,7 +81,7 @@ def dropping_sentence(dropping: dict[str, Any], predicted: dict[str, Any]) -> st
     )
 
 
-def answers(model: Estimator, run: Run, data: Data, training: Viewer, top: int) -> Iterator[Answer]:
+def answers(model: Estimator, run: Run, data: Dataset, training: Viewer, top: int) -> Iterator[Answer]:
     names, show, new = training.rows.names, cache(training.__call__), data.rows.viewer(model.columns_)
     inputs = model.encode(data.table)
     columns, queries, why = predictions(model, inputs, data.rows.names), model.queries(inputs), model.explain(inputs)

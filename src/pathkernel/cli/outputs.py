@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pathkernel.tabular.files import as_text
+from pathkernel.tabular.cells import as_text
 
 FORMULA = re.compile(r"[\t\r]|\s*[-=+@＝＋－＠].", re.DOTALL)
 NUMBER = re.compile(r"\s*[-+][\d.,]+([eE][-+]?\d+)?%?\s*")

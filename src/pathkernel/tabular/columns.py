@@ -1,13 +1,16 @@
 """Encoders of numbers, dates and categories. Each is plain data, so that it can be stored as JSON."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from pathkernel.core.errors import PathKernelError
-from pathkernel.tabular.kinds import MOST_CATEGORIES, hashable, spelling
+from pathkernel.tabular.dates import as_times, wall_clock
+from pathkernel.tabular.kinds import MOST_CATEGORIES, hashable
+from pathkernel.tabular.spelling import cased_spelling, rival_cases, spelling
 
 MOST_KNOTS = 256
 SOFT_LIMIT = 4  # standard deviations; outliers are pulled inside it
@@ -34,14 +37,28 @@ class Encoder:
         return np.zeros(len(values), bool)
 
 
+def part_of(values: pd.Series, part: str) -> pd.Series:
+    """One part of dates or times, as numbers.
+
+    Of dates: "days" since 1970, a field such as "hour" in UTC, or one such as "local hour" by the date's own clock.
+    Of times and durations: "hours" or "whole hours".
+    """
+    if part in ("hours", "whole hours"):
+        times = values if pd.api.types.is_timedelta64_dtype(values) else as_times(values.tolist())
+        hours = times / pd.Timedelta(hours=1)
+        return hours if part == "hours" else hours // 1
+    if part.startswith("local "):
+        return getattr(wall_clock(values).dt, part.removeprefix("local "))
+    dates = pd.to_datetime(values, utc=True)
+    if part == "days":
+        return (dates - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)
+    return getattr(dates.dt, part)
+
+
 def as_floats(values: pd.Series, part: str | None) -> np.ndarray:
-    """The numbers in a column, or one ``part`` of its dates: "days" since 1970, or a field such as "month"."""
+    """The numbers in a column, or one ``part`` of its dates or times."""
     try:
-        if part is not None:
-            dates = pd.to_datetime(values, utc=True)
-            days = (dates - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)
-            values = days if part == "days" else getattr(dates.dt, part)
-        numbers = pd.to_numeric(values).to_numpy(float, na_value=np.nan)
+        numbers = pd.to_numeric(values if part is None else part_of(values, part)).to_numpy(float, na_value=np.nan)
     except (TypeError, ValueError) as error:
         wanted = "numbers" if part is None else "dates"
         raise PathKernelError(f"Column {values.name!r} held {wanted} in training, and must here too: {error}") from None
@@ -103,35 +120,44 @@ class Number(Encoder):
 class Category(Encoder):
     """A category as a code. Code 0, for new values, has no effect. Missing is a category like any other.
 
-    ``closed`` says that training saw enough repeats for a new value to be a surprise.
+    ``closed`` says that training saw enough repeats for a new value to be a surprise. Values that differ only in case
+    are one category, but for those in ``cased``, which were common enough to be categories of their own.
     """
 
     column: str
     part: str | None
     known: list[str]
     closed: bool
+    cased: list[str] = field(default_factory=list)
 
     @classmethod
     def fit(cls, values: pd.Series, part: str | None = None, *, measured: bool = False) -> Self:
         """``measured`` values are also encoded as numbers, so a new one is nothing unusual."""
-        counts = cls.spellings(values, part).value_counts().sort_index().sort_values(ascending=False, kind="stable")
-        known = counts.iloc[:MOST_CATEGORIES]
+        rivals = [] if measured else rival_cases(hashable(values).value_counts().to_dict())
+        cased = [form for forms in rivals for form in forms[1:]]  # the commonest also stands for rare spellings
+        counts = cls.spellings(values, part, cased).value_counts().sort_index()
+        known = counts.sort_values(ascending=False, kind="stable").iloc[:MOST_CATEGORIES]
         closed = not measured and known[known > 1].sum() >= 0.95 * len(values)
-        return cls(str(values.name), part, list(known.index), bool(closed))
+        return cls(str(values.name), part, list(known.index), bool(closed), cased)
 
     @staticmethod
-    def spellings(values: pd.Series, part: str | None) -> pd.Series:
+    def spellings(values: pd.Series, part: str | None, cased: Collection[str]) -> pd.Series:
         if part is not None:
             values = pd.Series(as_floats(values, part))
         codes, distinct = pd.factorize(hashable(values))
-        return pd.Series(np.array([*map(spelling, distinct), ""], object)[codes], dtype=object)
+        keys = []
+        for value in distinct:
+            form = cased_spelling(value)
+            keys.append(f"\t{form}" if form in cased else spelling(value))  # no spelling holds a tab
+        return pd.Series(np.array([*keys, ""], object)[codes], dtype=object)
 
     @property
     def entries(self) -> int:
         return len(self.known) + 1
 
     def __call__(self, values: pd.Series) -> Arrays:
-        codes = pd.Index(self.known, dtype=object).get_indexer(pd.Index(self.spellings(values, self.part))) + 1
+        spellings = pd.Index(self.spellings(values, self.part, self.cased))
+        codes = pd.Index(self.known, dtype=object).get_indexer(spellings) + 1
         return {"codes": codes[:, None].astype(np.int32)}
 
     def surprises(self, values: pd.Series) -> np.ndarray:
@@ -146,5 +172,14 @@ def number_encoders(values: pd.Series) -> list[Encoder]:
 
 
 def date_encoders(values: pd.Series) -> list[Encoder]:
-    cycles = [Category.fit(values, part, measured=True) for part in ("month", "day_of_week", "hour")]
-    return [Number.fit(values, "days"), *(cycle for cycle in cycles if len(set(cycle.known) - {""}) > 1)]
+    return [Number.fit(values, "days"), *cycles(values, "local month", "local day_of_week", "local hour")]
+
+
+def time_encoders(values: pd.Series) -> list[Encoder]:
+    return [Number.fit(values, "hours"), *cycles(values, "whole hours")]
+
+
+def cycles(values: pd.Series, *parts: str) -> list[Encoder]:
+    """Codes for those of the ``parts`` that vary."""
+    encoders = [Category.fit(values, part, measured=True) for part in parts]
+    return [encoder for encoder in encoders if len(set(encoder.known) - {""}) > 1]

@@ -1,8 +1,7 @@
 """A table as the network's inputs."""
 
-import difflib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,16 +10,19 @@ import pandas as pd
 import torch
 
 from pathkernel.core.errors import PathKernelError
-from pathkernel.tabular.columns import Category, Encoder, date_encoders, number_encoders
+from pathkernel.tabular.columns import Category, Encoder, date_encoders, number_encoders, time_encoders
 from pathkernel.tabular.images import Patches
-from pathkernel.tabular.kinds import Kind, is_constant, is_identifier, kind_of, spelling
+from pathkernel.tabular.kinds import Kind, is_constant, is_identifier, kind_of
 from pathkernel.tabular.pretrained import Backbone, Pretrained, backbone
+from pathkernel.tabular.spelling import require_columns
 from pathkernel.tabular.text import Terms
 
 Inputs = dict[str, torch.Tensor]
 """Those of ``numbers``, ``ranks``, ``codes``, ``terms``, ``weights`` and ``vectors`` that the table has."""
 
 IDENTIFIER, CONSTANT = "an identifier", "the same in every row"
+DECLARED_KINDS = "pathkernel.kinds"
+"""The entry of a table's ``attrs`` that maps columns to their kinds, where those are not to be inferred."""
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,9 @@ class Features:
     @classmethod
     def fit(cls, table: pd.DataFrame, *, keep: Collection[str], encoder: str | None, seed: int) -> Self:
         require_columns(keep, table.columns)
-        kinds = {name: kind_of(table[name]) for name in table.columns}
-        constant = {name: CONSTANT for name in kinds if kinds[name] != "image" and is_constant(table[name])}
-        varying = [name for name in kinds if name not in constant]
-        identifiers = {
-            name: IDENTIFIER for name in varying if name not in keep and is_identifier(table[name], kinds[name])
-        }
-        # Whatever is all there is to learn from must be meant as a feature, such as a list of surnames.
-        ignored = {} if not varying else constant if len(identifiers) == len(varying) else constant | identifiers
+        declared = table.attrs.get(DECLARED_KINDS, {})
+        kinds = {name: declared.get(name) or kind_of(table[name]) for name in table.columns}
+        ignored = useless_columns(table, kinds, keep={*keep, *declared})
         kinds = {name: kind for name, kind in kinds.items() if name not in ignored}
         model = None if encoder is None else backbone(encoder)
         if model is not None and model.kind not in kinds.values():
@@ -70,6 +67,18 @@ class Features:
         return sum(encoder.entries for encoder in self.encoders if isinstance(encoder, Terms))
 
 
+def useless_columns(table: pd.DataFrame, kinds: Mapping[str, Kind], keep: Collection[str]) -> dict[str, str]:
+    """The columns that say nothing about the target, each with the reason."""
+    constant = {name: CONSTANT for name in kinds if kinds[name] != "image" and is_constant(table[name])}
+    varying = [name for name in kinds if name not in constant]
+    if not varying:
+        return {}
+    identifiers = {name: IDENTIFIER for name in varying if name not in keep and is_identifier(table[name], kinds[name])}
+    if len(identifiers) == len(varying):  # all there is to learn from must be meant so, such as a list of surnames
+        return constant
+    return constant | identifiers
+
+
 def encoders_for(values: pd.Series, kind: Kind, model: Backbone | None, random: np.random.Generator) -> list[Encoder]:
     if model is not None and kind == model.kind:
         return [Pretrained.fit(values, model, random)]
@@ -78,24 +87,11 @@ def encoders_for(values: pd.Series, kind: Kind, model: Backbone | None, random: 
             return number_encoders(values)
         case "date":
             return date_encoders(values)
+        case "time":
+            return time_encoders(values)
         case "category":
             return [Category.fit(values)]
         case "text":
             return [Terms.fit(values)]
         case "image":
             return [Patches.fit(values, random)]
-
-
-def require_columns(wanted: Iterable[str], present: Collection[str]) -> None:
-    """
-    >>> require_columns(["specis"], ["island", "Species"])
-    Traceback (most recent call last):
-    pathkernel.errors.PathKernelError: There is no column 'specis'. Did you mean 'Species'?
-    """
-    for name in wanted:
-        if name not in present:
-            names = {spelling(other): other for other in present}
-            nearest = difflib.get_close_matches(spelling(name), names, n=1)
-            listed = ", ".join(repr(other[:40]) for other in list(present)[:20]) + (", …" if len(present) > 20 else ".")
-            hint = f"Did you mean {names[nearest[0]]!r}?" if nearest else f"The columns are {listed}"
-            raise PathKernelError(f"There is no column {name!r}. {hint}")

@@ -6,39 +6,21 @@ so the recorded run has only a small model to train, and a few hundred images ar
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
 from torch import Tensor
 
-from pathkernel.core.errors import PathKernelError
 from pathkernel.core.progress import progress
+from pathkernel.tabular.bitmaps import levels_of, open_image
 from pathkernel.tabular.columns import Arrays, Encoder
 
 SIDE, PATCH, REGION, FILTERS = 32, 6, 9, 128
 CHUNK = 16  # images at a time, so that their filter responses stay in the processor's cache
 SAMPLE = 300  # images that the filters and scales are estimated from
-
-
-def open_image(source: Path | IO[bytes] | Image.Image, side: int) -> Image.Image:
-    """An upright RGB image on white. Large JPEG files are decoded no larger than ``side`` needs."""
-    try:
-        if not isinstance(source, Image.Image):
-            with Image.open(source) as file:
-                file.draft("RGB", (side, side))
-                source = ImageOps.exif_transpose(file)
-    except (OSError, ValueError, SyntaxError, AttributeError, Image.DecompressionBombError) as error:
-        raise PathKernelError(f"{source} is not a readable image ({error}). Remove or replace it.") from None
-    if source.mode.startswith("I;16"):  # converting would clip these to white
-        source = Image.fromarray((np.asarray(source) >> 8).astype(np.uint8))
-    if source.has_transparency_data:
-        source = Image.alpha_composite(Image.new("RGBA", source.size, "white"), source.convert("RGBA"))
-    return source.convert("RGB")
 
 
 def in_chunks(embed: Callable[[Any], Tensor], items: Sequence[Any], description: str) -> Tensor:
@@ -51,8 +33,8 @@ def in_chunks(embed: Callable[[Any], Tensor], items: Sequence[Any], description:
     return torch.cat(parts)
 
 
-def pixels(sources: Sequence[Any]) -> Tensor:
-    images = [np.asarray(open_image(source, SIDE).resize((SIDE, SIDE))) for source in sources]
+def pixels(sources: Sequence[Any], levels: Sequence[float] | None = None) -> Tensor:
+    images = [np.asarray(open_image(source, SIDE, levels).resize((SIDE, SIDE))) for source in sources]
     return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 255
 
 
@@ -69,12 +51,16 @@ class Patches(Encoder):
     offsets: list[float]
     means: list[float]
     scales: list[float]
+    levels: list[float] | None = None
 
     @classmethod
     def fit(cls, values: pd.Series, random: np.random.Generator) -> Self:
-        images = pixels(values.iloc[random.permutation(len(values))[:SAMPLE]].tolist())
+        sample = values.iloc[random.permutation(len(values))[:SAMPLE]].tolist()
+        levels = levels_of(sample)
+        images = pixels(sample, levels)
         patches = F.unfold(images, PATCH, stride=2).mT.flatten(0, 1)
-        patches = patches - (centre := patches.mean(0))
+        centre = patches.mean(0)
+        patches = patches - centre
         variances, axes = torch.linalg.eigh(patches.T.cov())
         whitening = axes * (variances + 1e-3).rsqrt() @ axes.T
         contrast = patches.std(1).double().numpy() + 1e-9  # blank patches would all be the same filter
@@ -84,12 +70,13 @@ class Patches(Encoder):
         features = torch.cat([matches(chunk, filters, offsets) for chunk in images.split(CHUNK)])
         spread = features.std(0, correction=0)
         scales = spread + 0.1 * spread.mean() + 1e-3
-        return cls(str(values.name), filters.tolist(), offsets.tolist(), features.mean(0).tolist(), scales.tolist())
+        means = features.mean(0)
+        return cls(str(values.name), filters.tolist(), offsets.tolist(), means.tolist(), scales.tolist(), levels)
 
     def __call__(self, values: pd.Series) -> Arrays:
         filters, offsets, means, scales = map(torch.tensor, (self.filters, self.offsets, self.means, self.scales))
 
         def embed(sources: Sequence[Any]) -> Tensor:
-            return (matches(pixels(sources), filters, offsets) - means) / scales
+            return (matches(pixels(sources, self.levels), filters, offsets) - means) / scales
 
         return {"vectors": in_chunks(embed, values.tolist(), "Encoding images").numpy()}

@@ -11,7 +11,7 @@ from sklearn.utils import check_array
 
 from pathkernel.core.errors import PathKernelError
 from pathkernel.report.images import LARGEST_SIDE
-from pathkernel.tabular.images import open_image
+from pathkernel.tabular.bitmaps import open_image
 
 MOST_ROWS = 500_000
 MOST_COLUMNS = 4_000
