@@ -65,9 +65,7 @@ class Folder:
         images = files_in(path, IMAGE_SUFFIXES)
         texts = files_in(path, TEXT_SUFFIXES)
         if not images and not texts:
-            raise PathKernelError(
-                f"{path} has no images or texts. {table_hint(path) or 'Give a file, or such a folder.'}"
-            )
+            raise PathKernelError(f"{path} has no images or texts. Give a table's file. {table_hint(path)}".rstrip())
         # Images often have a text each beside them, such as a caption.
         are_images = 2 * len(images) >= len(texts)
         files = images if are_images else texts
