@@ -10,7 +10,7 @@ from torch import nn
 
 from pathkernel.core.errors import PathKernelError
 from pathkernel.kernels import nngp, ntk
-from pathkernel.kernels.infinite.quadrature import Quadrature
+from pathkernel.kernels.infinite.quadrature import GaussianQuadrature
 from tests.kernels.naive import Lambda, distance, jacobian, mlp
 
 REFERENCE = json.loads((Path(__file__).parent / "infinite_width.json").read_text())
@@ -199,7 +199,7 @@ def test_quadrature_stays_exact_on_many_inputs_along_a_line():
 def test_saturated_sigmoids_need_no_double_integral(activation, monkeypatch):
     x, scales = torch.linspace(-20, 20, 7)[:, None], {"weight_std": 3, "bias_std": 0.1}
     expected = ntk(mlp(lambda x: activation(x) + 1e-10 * x, inputs=1), **scales)(x)
-    monkeypatch.delattr(Quadrature, "_direct")
+    monkeypatch.delattr(GaussianQuadrature, "_direct")
     found = ntk(mlp(activation, inputs=1), **scales)(x)
     assert ((found - expected) / expected.diag().outer(expected.diag()).sqrt()).abs().max() < 1e-6
 

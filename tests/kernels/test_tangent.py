@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from pathkernel.core.errors import PathKernelError
-from pathkernel.gradients import layers
+from pathkernel.gradients import convolution
 from pathkernel.gradients.factors import Lookup
 from pathkernel.kernels import tangent_kernel
 from pathkernel.kernels.tangent import TangentKernel
@@ -82,7 +82,7 @@ def test_equals_products_of_naive_jacobians(name, memory):
 
 @pytest.mark.parametrize("name", ["mlp", "wide cnn"])
 def test_an_elementwise_metric_gives_the_naive_products_in_large_blocks(name, monkeypatch):
-    monkeypatch.setattr(layers, "_PATCHES_AT_ONCE", 2**15)
+    monkeypatch.setattr(convolution, "CORE_CACHE", 2**18)
     model, x = MODELS[name]()
     model, x = model.double(), torch.randn(150, *x.shape[1:], dtype=torch.float64)
     metrics = {name: torch.rand_like(value) for name, value in model.named_parameters()}

@@ -1,6 +1,7 @@
 """Calls a model on the inputs that people hold."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -34,6 +35,21 @@ def logits_in(returned: Any) -> Tensor | None:
         if isinstance(leaf, Tensor) and leaf.is_floating_point():
             return leaf
     return None
+
+
+@contextmanager
+def results_of(modules: Iterable[nn.Module]) -> Iterator[list[Any]]:
+    """Collects what ``modules`` return. TorchScript modules take no hook, and are left out."""
+    results: list[Any] = []
+
+    def note(module: nn.Module, inputs: Any, result: Any) -> None:
+        results.append(result)
+
+    with ExitStack() as hooks:
+        for module in modules:
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(note))
+        yield results
 
 
 def adopt(model: nn.Module, batch: Batch) -> Batch:

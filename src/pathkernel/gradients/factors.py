@@ -2,17 +2,21 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from pathkernel.core.memory import SHARED_CACHE, how_many
 from pathkernel.gradients.matmul import add_inner_products, inner_products
 
 Metric = Tensor | float
 """An elementwise weight in the parameter's shape, or one number for all elements."""
-_CACHED_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**26
+Group = Callable[[Tensor, int], Tensor]
+"""``group(tensor, k)`` sorts the rows in the first k dimensions by example: ``(B, rows each, *other dimensions)``."""
+_CACHED_ELEMENTS = SHARED_CACHE // 16  # formed gradients share the cache with the directions
+_DEVICE_ELEMENTS = 2**26
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -22,6 +26,11 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.to(working_dtype(tensor.dtype))
+
+
+def summed_rows(grouped: Tensor) -> Tensor:
+    """The sum of each example's rows."""
+    return grouped[:, 0] if grouped.shape[1] == 1 else grouped.sum(1)
 
 
 class Gradient(ABC):
@@ -52,7 +61,9 @@ class Gradient(ABC):
     def squared_norms(self, metric: Metric = 1.0) -> Tensor:
         """The diagonal of ``gram(self, metric)``, ``(B,)``."""
         squares = _rows(self.dense()).square()
-        return squares @ metric.flatten() if isinstance(metric, Tensor) else squares.sum(1) * metric
+        if isinstance(metric, Tensor):
+            return squares @ metric.flatten()
+        return squares.sum(1) * metric
 
     def reusable(self) -> "Gradient":
         """The same gradients, in a form that is cheap to use several times."""
@@ -96,15 +107,18 @@ class Outer(Gradient):
         batch, rank, height = self.left.shape
         right, stacked = self.right.flatten(0, 1), directions.reshape(count * height, -1)
         if count == 1:
-            return (inner_products(right, stacked).view(batch, -1) * self.left.reshape(batch, -1)).sum(1)[None]
-        images = inner_products(stacked, right).view(count, height, -1).mul_(self.left.flatten(0, 1).T.contiguous())
+            images = inner_products(right, stacked).view(batch, -1)
+            return (images * self.left.reshape(batch, -1)).sum(1)[None]
+        images = inner_products(stacked, right).view(count, height, -1)
+        images *= self.left.flatten(0, 1).T.contiguous()
         return images.sum(1).view(count, batch, rank).sum(2)
 
     def _dot_in_bands(self, directions: Tensor) -> Tensor:
         """Forms a few rows of all B matrices at a time. Whole ones would not stay in the cache, or fit in memory."""
         most = _CACHED_ELEMENTS if directions.is_cpu else _DEVICE_ELEMENTS
         batch, _, width = self.right.shape
-        band, formed = max(16, most // (batch * width)), self.right.new_empty(0)
+        band = max(16, most // (batch * width))
+        formed = self.right.new_empty(0)
         total = directions.new_zeros(len(directions), batch)
         for part, left in zip(directions.split(band, 1), self.left.split(band, 2), strict=True):
             torch.bmm(left.mT, self.right, out=formed.resize_(batch, left.shape[2], width))
@@ -161,18 +175,18 @@ class Lookup(Gradient):
         return [self.indices, self.values]
 
     def dot(self, directions: Tensor) -> Tensor:
-        (batch, positions), count, height = self.indices.shape, len(directions), self.shape[0]
+        batch, positions = self.indices.shape
+        count, height = len(directions), self.shape[0]
         if height * (batch + count) < count * batch * positions:  # a small table moves less memory when formed
             return super().dot(directions)
-        step = max(1, 2**22 // self.values.numel())
-        return torch.cat([(part[:, self.indices] * self.values).sum((2, 3)) for part in directions.split(step)])
+        products = []
+        for part in directions.split(how_many(2 * self.values.nbytes, SHARED_CACHE)):
+            products.append((part[:, self.indices] * self.values).sum((2, 3)))
+        return torch.cat(products)
 
     def add_to(self, total: Tensor, rows: slice = slice(None), alpha: float = 1.0) -> None:
-        indices = self.indices[rows]
-        tables = torch.arange(len(indices), device=indices.device)[:, None] * self.shape[0]
-        total.view(-1, self.shape[1]).index_add_(
-            0, (indices + tables).flatten(), self.values[rows].flatten(0, 1), alpha=alpha
-        )
+        cells = self._cells(self.indices[rows])
+        total.view(-1, self.shape[1]).index_add_(0, cells, self.values[rows].flatten(0, 1), alpha=alpha)
 
     def gram(self, other: Gradient, metric: Metric = 1.0) -> Tensor:
         if not isinstance(other, Lookup):
@@ -180,15 +194,21 @@ class Lookup(Gradient):
         rows = self.indices.unique()
         shared = rows[torch.isin(rows, other.indices)]
         weighted = self.values * (metric[self.indices] if isinstance(metric, Tensor) else metric)
-        return other._only(shared).dot(Lookup(self.indices, weighted, self.shape)._only(shared).dense())
+        ours = Lookup(self.indices, weighted, self.shape)._only(shared)
+        return other._only(shared).dot(ours.dense())
 
     def squared_norms(self, metric: Metric = 1.0) -> Tensor:
-        (batch, _), (height, width) = self.indices.shape, self.shape
-        tables = torch.arange(batch, device=self.indices.device)[:, None] * height
-        cells, places = (self.indices + tables).flatten().unique(return_inverse=True)  # a repeated token is one row
-        squares = self.values.new_zeros(len(cells), width).index_add_(0, places, self.values.flatten(0, 1)).square_()
+        height, width = self.shape
+        cells, places = self._cells(self.indices).unique(return_inverse=True)  # a repeated token is one row
+        squares = self.values.new_zeros(len(cells), width)
+        squares.index_add_(0, places, self.values.flatten(0, 1)).square_()
         squares *= metric[cells % height] if isinstance(metric, Tensor) else metric
-        return squares.new_zeros(batch).index_add_(0, cells // height, squares.sum(1))
+        return squares.new_zeros(len(self.indices)).index_add_(0, cells // height, squares.sum(1))
+
+    def _cells(self, indices: Tensor) -> Tensor:
+        """The row of each lookup, once the examples' tables are stacked."""
+        starts = torch.arange(len(indices), device=indices.device) * self.shape[0]
+        return (indices + starts[:, None]).flatten()
 
     def _only(self, rows: Tensor) -> "Lookup":
         """The gradients for a table of just those sorted ``rows``, with a last row of zeros."""
@@ -227,8 +247,10 @@ def combine(parts: Sequence[Gradient]) -> Gradient:
     """The sum of one parameter's gradients over its uses."""
     outers = [part for part in parts if isinstance(part, Outer)]
     if len(outers) > 1:  # as in a recurrent layer: one product serves all uses
-        left, right = torch.cat([part.left for part in outers], 1), torch.cat([part.right for part in outers], 1)
-        parts = [Outer(left, right, outers[0].shape), *(part for part in parts if not isinstance(part, Outer))]
+        left = torch.cat([part.left for part in outers], 1)
+        right = torch.cat([part.right for part in outers], 1)
+        others = [part for part in parts if not isinstance(part, Outer)]
+        parts = [Outer(left, right, outers[0].shape), *others]
     return parts[0] if len(parts) == 1 else Sum(parts)
 
 

@@ -9,77 +9,102 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from pathkernel.gradients.general import differentiable_gradients, pull_pairs
-from pathkernel.gradients.graph import Site, survey
-from pathkernel.gradients.layers import output_shape
+from pathkernel.core.torch_private import operation, output_shape
+from pathkernel.gradients.general import differentiable_gradients, pull_back
+from pathkernel.gradients.graph import ParameterUse, summarize
 from pathkernel.gradients.matmul import add_inner_products, inner_products
 from pathkernel.gradients.routes import ExampleGradients
 from pathkernel.gradients.tangents import first_order
 
-Image = Callable[[Tensor, float], object]
-"""``image(total, alpha)`` adds that multiple of itself to a contiguous ``(K, *shape)`` total."""
+Images = list[tuple[str, Callable[[Tensor, float], object]]]
+"""By parameter. ``image(total, alpha)`` adds that multiple of itself to a contiguous ``(K, *shape)`` total."""
 
 
 class Jacobian(Protocol):
     def push(self, directions: Mapping[str, Tensor]) -> list[Tensor | None]:
         """Each output's K tangents."""
 
-    def pull(self, cotangents: Sequence[Tensor | None]) -> list[tuple[str, Image]]:
-        """From K cotangents of each output to their images, by parameter."""
+    def pull(self, cotangents: Sequence[Tensor | None]) -> Images:
+        """From K cotangents of each output to their images."""
 
 
 @dataclass(frozen=True)
-class Handle:
-    """Where a direction enters the graph and its image leaves it: at a parameter, or at a matrix product's output.
-
-    Autograd's batched products are several times slower than one plain product for all directions.
-    """
+class EntryPoint:
+    """Where a direction enters the graph and its image leaves it: at the parameter itself."""
 
     name: str
     target: Tensor | GradientEdge
-    enter: Callable[[Tensor], Tensor] = lambda direction: direction
-    leave: Callable[[Tensor, Tensor, float], object] = lambda image, total, alpha: total.add_(image, alpha=alpha)
+
+    def enter(self, directions: Tensor) -> Tensor:
+        return directions
+
+    def leave(self, images: Tensor, total: Tensor, alpha: float) -> None:
+        total.add_(images, alpha=alpha)
 
 
-def handles(values: Tensor, inputs: Mapping[str, Tensor], *, exact: bool) -> list[Handle]:
+@dataclass(frozen=True)
+class _ProductOutput(EntryPoint):
+    """At the output of ``inputs @ weight``. Autograd's batched products are several times slower than a plain one."""
+
+    inputs: Tensor
+    transposed: bool
+
+    def enter(self, directions: Tensor) -> Tensor:
+        rows, width = self.inputs.shape
+        stacked = (directions if self.transposed else directions.mT).reshape(-1, width)
+        products = inner_products(self.inputs.to(stacked.dtype), stacked)
+        return products.view(rows, len(directions), -1).transpose(0, 1)
+
+    def leave(self, images: Tensor, total: Tensor, alpha: float) -> None:
+        rows, width = self.inputs.shape
+        stacked = images.mT.reshape(-1, rows).to(total.dtype)
+        columns = self.inputs.T.to(total.dtype)
+        if self.transposed:
+            add_inner_products(total.view(-1, width), stacked, columns, alpha)
+        else:
+            total.add_(inner_products(stacked, columns).view(len(images), -1, width).mT, alpha=alpha)
+
+
+def entry_points(values: Tensor, inputs: Mapping[str, Tensor], *, exact: bool) -> list[EntryPoint]:
     """The ``exact`` Hessian also needs what a weight does to the gradient of its input, unless that input is data."""
-    sites = survey(values, inputs).sites
-    fit = [site.is_plain_matrix and not (exact and site.use.inputs().requires_grad) for site in sites]  # type: ignore[misc]
-    unfit = {site.name for site, is_fit in zip(sites, fit, strict=True) if not is_fit}
-    products = [_product_handle(site) for site in sites if site.name not in unfit]
-    taken = {handle.name for handle in products}
-    return products + [Handle(name, tensor) for name, tensor in inputs.items() if name not in taken]
+    products, unfit = [], set()
+    for use in summarize(values, inputs).uses:
+        left = use.operand.inputs() if use.is_plain_matrix else None  # type: ignore[misc]
+        if left is None or (exact and left.requires_grad):
+            unfit.add(use.name)
+        else:
+            products.append(_ProductOutput(use.name, GradientEdge(use.node, 0), left.detach(), bool(use.chain)))
+    entries: list[EntryPoint] = [product for product in products if product.name not in unfit]
+    taken = {entry.name for entry in entries}
+    return entries + [EntryPoint(name, tensor) for name, tensor in inputs.items() if name not in taken]
 
 
-def entering(
-    handles: Sequence[Handle], gradients: Sequence[Tensor | None], directions: Mapping[str, Tensor]
-) -> list[tuple[Tensor, Tensor]]:
-    """The gradient at each handle, with the directions as they arrive there."""
-    live = ((each, gradient) for each, gradient in zip(handles, gradients, strict=True) if each.name in directions)
-    return [(gradient, each.enter(directions[each.name])) for each, gradient in live if gradient is not None]
+def entering(entries: Sequence[EntryPoint], directions: Mapping[str, Tensor]) -> list[Tensor | None]:
+    """The directions as they arrive at each entry point."""
+    return [entry.enter(directions[entry.name]) if entry.name in directions else None for entry in entries]
 
 
-def leaving(handles: Sequence[Handle], images: Sequence[Tensor | None]) -> list[tuple[str, Image]]:
-    pairs = zip(handles, images, strict=True)
-    return [(handle.name, partial(handle.leave, image)) for handle, image in pairs if image is not None]
+def leaving(entries: Sequence[EntryPoint], images: Sequence[Tensor | None]) -> Images:
+    pairs = zip(entries, images, strict=True)
+    return [(entry.name, partial(entry.leave, image)) for entry, image in pairs if image is not None]
 
 
 class Implicit:
     """Two passes through the graph for each direction."""
 
-    def __init__(self, outputs: Sequence[Tensor], handles: Sequence[Handle]) -> None:
-        self._outputs, self._handles = outputs, handles
-        self._targets = [handle.target for handle in handles]
+    def __init__(self, outputs: Sequence[Tensor], entries: Sequence[EntryPoint]) -> None:
+        self._outputs, self._entries = outputs, entries
+        self._targets = [entry.target for entry in entries]
         # The gradient is linear in the outputs' cotangents, so differentiating it by them gives the outputs' tangents.
         self._free = [torch.zeros_like(output, requires_grad=True) for output in outputs]
         with first_order(outputs):
             self._gradients = differentiable_gradients(outputs, self._targets, self._free)
 
     def push(self, directions: Mapping[str, Tensor]) -> list[Tensor | None]:
-        return pull_pairs(entering(self._handles, self._gradients, directions), self._free)
+        return pull_back(self._gradients, self._free, entering(self._entries, directions))
 
-    def pull(self, cotangents: Sequence[Tensor | None]) -> list[tuple[str, Image]]:
-        return leaving(self._handles, pull_pairs(list(zip(self._outputs, cotangents, strict=True)), self._targets))
+    def pull(self, cotangents: Sequence[Tensor | None]) -> Images:
+        return leaving(self._entries, pull_back(self._outputs, self._targets, cotangents))
 
 
 @dataclass(frozen=True)
@@ -91,12 +116,14 @@ class Formed:
     @staticmethod
     def where_cheaper(logits: Tensor, routes: ExampleGradients, directions: int, room: int) -> "Formed | None":
         """That is where each weight is used at many positions, as in a convolution, and examples are not coupled."""
-        if logits.ndim != 2 or (count := logits.shape[1]) >= directions:
+        if logits.ndim != 2 or logits.shape[1] >= directions:
             return None
-        sites = survey(logits, routes.parameters).sites
-        elements = logits.numel() * sum({site.name: site.parameter.numel() for site in sites}.values())
-        forward = sum(map(_multiplications, sites))
-        if count * forward + directions * elements > directions * forward or 8 * elements > room:
+        uses = summarize(logits, routes.parameters).uses
+        sizes = {use.name: use.parameter.numel() for use in uses}
+        elements = logits.numel() * sum(sizes.values())
+        forward = sum(map(_multiplications, uses))
+        cost = logits.shape[1] * forward + directions * elements
+        if cost > directions * forward or 8 * elements > room:
             return None
         columns = []
         for column in logits.unbind(1):
@@ -110,13 +137,16 @@ class Formed:
         flat = {name: each.reshape(len(each), -1) for name, each in directions.items() if name in self.columns[0]}
         if not flat:
             return [None]
-        parts = [[inner_products(each, column[name]) for name, each in flat.items()] for column in self.columns]
-        return [torch.stack([torch.stack(part).sum(0) for part in parts], 2)]
+        tangents = []
+        for column in self.columns:
+            parts = [inner_products(each, column[name]) for name, each in flat.items()]
+            tangents.append(torch.stack(parts).sum(0))
+        return [torch.stack(tangents, 2)]
 
-    def pull(self, cotangents: Sequence[Tensor | None]) -> list[tuple[str, Image]]:
-        if (cotangent := cotangents[0]) is None:
+    def pull(self, cotangents: Sequence[Tensor | None]) -> Images:
+        if cotangents[0] is None:
             return []
-        by_logit = cotangent.permute(2, 0, 1).contiguous()
+        by_logit = cotangents[0].permute(2, 0, 1).contiguous()
 
         def image(name: str, total: Tensor, alpha: float) -> None:
             for weights, column in zip(by_logit.to(total.dtype), self.columns, strict=True):
@@ -125,27 +155,10 @@ class Formed:
         return [(name, partial(image, name)) for name in self.columns[0]]
 
 
-def _multiplications(site: Site) -> int:
+def _multiplications(use: ParameterUse) -> int:
     """Of a matrix product or a convolution, going forwards."""
-    if site.use.inputs is None and not (site.node.name().startswith("Convolution") and site.parameter.ndim > 1):
+    is_filter = operation(use.node) == "convolution" and use.parameter.ndim > 1
+    if use.operand.inputs is None and not is_filter:
         return 0
-    shape = output_shape(site.node)
-    return shape.numel() // shape[1] * site.parameter.numel()
-
-
-def _product_handle(site: Site) -> Handle:
-    inputs, transposed = site.use.inputs().detach(), bool(site.chain)  # type: ignore[misc]
-    rows, width = inputs.shape
-
-    def enter(directions: Tensor) -> Tensor:
-        stacked = (directions if transposed else directions.mT).reshape(-1, width)
-        return inner_products(inputs.to(stacked.dtype), stacked).view(rows, len(directions), -1).transpose(0, 1)
-
-    def leave(images: Tensor, total: Tensor, alpha: float) -> None:
-        stacked, columns = images.mT.reshape(-1, rows).to(total.dtype), inputs.T.to(total.dtype)
-        if transposed:
-            add_inner_products(total.view(-1, width), stacked, columns, alpha)
-        else:
-            total.add_(inner_products(stacked, columns).view(len(images), -1, width).mT, alpha=alpha)
-
-    return Handle(site.name, GradientEdge(site.node, 0), enter, leave)
+    shape = output_shape(use.node)
+    return shape.numel() // shape[1] * use.parameter.numel()

@@ -1,37 +1,25 @@
 """Finds, in a forward pass, the tensors that the loss is a convex function of. Gauss-Newton linearises up to them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from pathkernel.core.batches import leaves
+from pathkernel.core.calling import results_of
+from pathkernel.core.torch_private import is_loss, operation
 from pathkernel.gradients.graph import first_reached
 
-_TRANSPARENT = (
-    "Log",
-    "View",
-    "UnsafeView",
-    "Squeeze",
-    "Unsqueeze",
-    "Transpose",
-    "Permute",
-    "Clone",
-    "Select",
-    "ToCopy",
-)
+_TRANSPARENT = {"log", "view", "unsafe_view", "squeeze", "unsqueeze", "transpose", "permute", "clone", "select"}
+_TRANSPARENT |= {"to_copy"}
 
 
 @contextmanager
 def module_results(model: nn.Module) -> Iterator[list[Any]]:
     """What the model and its parts return, since a loss may call the parts itself."""
-    found: list[Any] = []
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if not isinstance(module, nn.modules.loss._Loss):
-                hooks.enter_context(module.register_forward_hook(lambda _, __, result: found.append(result)))
-        yield found
+    with results_of(module for module in model.modules() if not is_loss(module)) as results:
+        yield results
 
 
 def logits_of(losses: Tensor, returned: Any, squashed: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
@@ -43,9 +31,13 @@ def logits_of(losses: Tensor, returned: Any, squashed: Sequence[tuple[Tensor, Te
 
     def unsquashed(output: Tensor) -> Tensor:
         node = output.grad_fn
-        while node is not None and node not in before and node.name().partition("Backward")[0] in _TRANSPARENT:
+        while node is not None:
+            if node in before:
+                return before[node]
+            if operation(node).partition(".")[0] not in _TRANSPARENT:
+                break
             node = node.next_functions[0][0]
-        return output if node is None else before.get(node, output)
+        return output
 
     outputs = first_reached(losses, [leaf for leaf in leaves(returned) if isinstance(leaf, Tensor)])
     return first_reached(losses, list(map(unsquashed, outputs)))

@@ -1,75 +1,100 @@
-"""Which example owns each row of a layer's output."""
+"""Which example owns each row of a layer's output: the probe of docs/method.md, "Two routes"."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from pathkernel.gradients.factors import working_dtype
-from pathkernel.gradients.graph import Site, Survey
-from pathkernel.gradients.layers import Group, output_shape
+from pathkernel.core.torch_private import Node, output_shape
+from pathkernel.gradients.factors import Group, working_dtype
+from pathkernel.gradients.graph import GraphSummary, ParameterUse
+from pathkernel.gradients.signatures import signature
 
 Strides = list[int | None]
-"""For each site, the length of the runs of rows that cycle through the examples. None where examples are coupled."""
-_Shape = tuple[int, ...]  # the number of examples, then each site's rows
-_WITNESSES = 3
+"""For each use, the length of the runs of rows that cycle through the examples. None where examples are coupled."""
+Deltas = Sequence[Tensor | None]
+"""For each use, the gradient of its node's output."""
+_Sizes = tuple[int, ...]  # the number of examples, then each use's rows
+_WITNESSES = 3  # sizes of one graph that must agree before the others are taken to
+_CODES, _HALF_CODES = 128, 14  # signed powers of two that leave gradients within the range of float32, and of float16
 
 
 class Ownership:
-    """Remembers what probing found, since a probe costs a second backward pass and waits for the device."""
+    """Remembers what probing found, since a probe costs a further backward pass and waits for the device."""
 
     def __init__(self) -> None:
         self._found: dict[Hashable, Strides] = {}
-        self._alike: dict[Hashable, dict[_Shape, Strides]] = defaultdict(dict)
+        self._alike: dict[Hashable, dict[_Sizes, Strides]] = defaultdict(dict)
+        self._lasting: dict[Hashable, bool] = {}
 
-    def strides(self, values: Tensor, weights: Tensor, graph: Survey, deltas: Sequence[Tensor | None]) -> Strides:
-        shape = len(values), *(site.use.rows for site in graph.sites)
-        if shape[0] == 1:
-            return [1] * len(graph.sites)
-        if graph.signature is None:
-            return _probe(values, weights, graph.sites, deltas)[0]
-        if (strides := self._found.get((graph.signature, values.shape, shape))) is not None:
-            return strides
-        # An axis of length one could be anywhere, so it shows nothing about longer ones.
-        short = tuple(tuple(size == 1 for size in output_shape(node)) for node in graph.nodes)
-        alike = self._alike[graph.signature, short]
-        if (strides := _by_analogy(alike, shape)) is None:
-            strides, certain = _probe(values, weights, graph.sites, deltas)
-            if not certain:
+    def strides(self, values: Tensor, weights: Tensor, graph: GraphSummary, deltas: Deltas) -> Strides:
+        if len(values) == 1 or not graph.uses:
+            return [1] * len(graph.uses)
+        outline = signature(values, graph)
+        if outline is None:
+            return _probe(values, weights, graph.uses, deltas)[0]
+        sizes = len(values), *(use.operand.rows for use in graph.uses)
+        key = outline, values.shape, sizes
+        strides = self._found.get(key)
+        if strides is None:
+            alike = self._alike[outline, _short_axes(graph)]
+            strides = _by_analogy(alike, sizes)
+            if strides is None:
+                strides, certain = _probe(values, weights, graph.uses, deltas)
+                if certain:
+                    self._found[key] = alike[sizes] = strides
                 return strides
-            alike[shape] = strides
-        self._found[graph.signature, values.shape, shape] = strides
-        return strides
+            self._found[key] = strides
+        # A probe saw one batch at one point of training. Before it serves another, that must be shown not to matter.
+        claim = outline, *(stride is None for stride in strides)
+        if claim not in self._lasting:
+            self._lasting[claim] = _holds_for_any_values(values, graph, strides)
+        return strides if self._lasting[claim] else _probe(values, weights, graph.uses, deltas)[0]
 
 
-def _by_analogy(known: dict[_Shape, Strides], shape: _Shape) -> Strides | None:
-    """For dynamic padding: a site that was batch-first, time-first or coupled at several other sizes still is."""
+def _short_axes(graph: GraphSummary) -> Hashable:
+    """An axis of length one could be anywhere, so it shows nothing about longer ones."""
+    shapes = map(output_shape, graph.nodes)
+    return tuple(tuple(size == 1 for size in shape) for shape in shapes)
+
+
+def _by_analogy(known: dict[_Sizes, Strides], sizes: _Sizes) -> Strides | None:
+    """For dynamic padding: a use that was batch-first, time-first or coupled at several other sizes still is."""
     if len(known) < _WITNESSES:
         return None
     strides: Strides = []
-    for site, rows in enumerate(shape[1:]):
-        each, left_over = divmod(rows, shape[0])
-        seen = [(other[site + 1] // other[0], found[site]) for other, found in known.items()]
-        ways: list[tuple[int | None, bool]] = [(None, all(stride is None for _, stride in seen))]
-        if each and not left_over:
-            ways += [(each, all(stride == all_ for all_, stride in seen)), (1, all(stride == 1 for _, stride in seen))]
-        if len(fitting := {stride for stride, fits in ways if fits}) != 1:
+    for use, rows in enumerate(sizes[1:]):
+        seen = [found[use] for found in known.values()]
+        batch_first = [other[use + 1] // other[0] for other in known]
+        each, left_over = divmod(rows, sizes[0])
+        fitting: set[int | None] = set()
+        if set(seen) == {None}:
+            fitting.add(None)
+        if not left_over and seen == batch_first:
+            fitting.add(each)
+        if not left_over and set(seen) == {1}:
+            fitting.add(1)
+        if len(fitting) != 1:
             return None
         strides += fitting
     return strides
 
 
 def output_gradients(
-    values: Tensor, weights: Tensor, sites: Sequence[Site], totals: Sequence[Tensor] = ()
-) -> tuple[Sequence[Tensor | None], Sequence[Tensor | None]]:
-    wanted = [*(GradientEdge(site.node, 0) for site in sites), *totals]
+    values: Tensor, weights: Tensor, uses: Sequence[ParameterUse], totals: Sequence[Tensor] = ()
+) -> tuple[Deltas, Sequence[Tensor | None]]:
+    """From one backward pass: the gradient at each use's output, and the ordinary gradients of ``totals``."""
+    wanted = [*(GradientEdge(use.node, 0) for use in uses), *totals]
     if not wanted or not values.requires_grad:
-        return [None] * len(sites), [None] * len(totals)
+        return [None] * len(uses), [None] * len(totals)
     found = torch.autograd.grad(values, wanted, weights, retain_graph=True, allow_unused=True)  # type: ignore[arg-type]
-    return found[: len(sites)], found[len(sites) :]
+    return found[: len(uses)], found[len(uses) :]
 
 
 def grouping(batch: int, stride: int, dtype: torch.dtype, live: Collection[int]) -> Group:
@@ -81,7 +106,8 @@ def grouping(batch: int, stride: int, dtype: torch.dtype, live: Collection[int])
     def group(tensor: Tensor, leading: int) -> Tensor:
         rest = tensor.shape[leading:]
         rows = tensor.detach() if tensor.requires_grad else tensor
-        rows = rows.clone() if rows.untyped_storage().data_ptr() in live else rows
+        if rows.untyped_storage().data_ptr() in live:
+            rows = rows.clone()
         if math.prod(tensor.shape[:leading]) != batch * stride:
             rows = rows.reshape(-1, batch, stride, *rest).transpose(0, 1)
         rows = rows.reshape(batch, -1, *rest)
@@ -90,43 +116,116 @@ def grouping(batch: int, stride: int, dtype: torch.dtype, live: Collection[int])
     return group
 
 
-def _probe(
-    values: Tensor, weights: Tensor, sites: Sequence[Site], deltas: Sequence[Tensor | None]
-) -> tuple[Strides, bool]:
-    """Each site's stride, or None where examples are coupled; and whether the finding holds for other batches.
+def per_example(numbers: Tensor, values: Tensor) -> Tensor:
+    """``numbers``, whose last axis has one for each example, shaped to broadcast against ``values``."""
+    return numbers.view(numbers.shape + (1,) * (values.ndim - 1))
 
-    A second backward pass scales each example by its own power of two, which is exact in floating point. A row that
+
+def _probe(values: Tensor, weights: Tensor, uses: Sequence[ParameterUse], deltas: Deltas) -> tuple[Strides, bool]:
+    """Each use's stride, or None where examples are coupled; and whether no other stride could be meant.
+
+    A further backward pass scales each example by its own power of two, which is exact in floating point. A row that
     belongs to one example comes back scaled by just that factor.
     """
     batch = len(values)
-    codes = torch.randperm(batch, generator=torch.Generator().manual_seed(batch)) % 14
-    scales = ((-1.0) ** codes * 2.0 ** (codes // 2 - 3)).to(weights)
-    scaled, _ = output_gradients(values, weights * scales.view(-1, *(1,) * (values.ndim - 1)), sites)
-    strides: Strides = []
+    dtypes = {values.dtype, weights.dtype, *(delta.dtype for delta in deltas if delta is not None)}
+    fitting = [_possible_strides(use.operand.rows, batch) for use in uses]
+    for scales in _scales(batch, _HALF_CODES if torch.float16 in dtypes else _CODES):
+        scales = scales.to(weights)
+        echoes, _ = output_gradients(values, weights * per_example(scales, values), uses)
+        for number, (delta, echo) in enumerate(zip(deltas, echoes, strict=True)):
+            if delta is None or echo is None:
+                fitting[number] = [1]
+            elif fitting[number]:
+                fitting[number] = _that_fit(fitting[number], delta, echo, scales, uses[number].operand.rows)
     certain = True
-    for site, delta, echo in zip(sites, deltas, scaled, strict=True):
-        fits = [1] if delta is None or echo is None else _fitting_strides(delta, echo, scales, site.use.rows)
-        strides.append(fits[0] if fits else None)
+    for fits, delta in zip(fitting, deltas, strict=True):
         if fits:  # rows of zeros fit anything, so they prove nothing about the next batch
             certain &= len(fits) == 1 and delta is not None and _is_live(delta, batch)
-    return strides, certain
+    return [fits[0] if fits else None for fits in fitting], certain
 
 
-def _fitting_strides(delta: Tensor, echo: Tensor, scales: Tensor, rows: int) -> list[int]:
-    each, left_over = divmod(rows, len(scales))
-    if left_over or not each:
+def _scales(batch: int, codes: int) -> Iterator[Tensor]:
+    """Each example's factor, for as many passes as it takes for every two examples to differ in one of them."""
+    numbers = torch.randperm(batch, generator=torch.Generator().manual_seed(batch), device="cpu")
+    codes = min(codes, batch)
+    while numbers.any():
+        digits, numbers = numbers % codes, numbers // codes
+        signs, exponents = 1 - 2 * (digits % 2), digits // 2 - codes // 4
+        yield signs * torch.tensor([2.0**exponent for exponent in exponents.tolist()], device="cpu")
+
+
+def _possible_strides(rows: int, batch: int) -> list[int]:
+    each, left_over = divmod(rows, batch)
+    if left_over:
         return []
-    mix = torch.rand(delta.numel() // rows, generator=torch.Generator().manual_seed(0)).to(delta.device) + 0.5
+    return [stride for stride in range(each, 0, -1) if each % stride == 0]
+
+
+def _that_fit(strides: list[int], delta: Tensor, echo: Tensor, scales: Tensor, rows: int) -> list[int]:
+    """The strides under which ``echo`` is ``delta`` with each example's rows scaled. A random sum stands for a row."""
     dtype = working_dtype(delta.dtype)
-    before, after = (part.reshape(rows, -1).to(dtype) @ mix.to(dtype) for part in (delta, echo))
-    tolerance = 100 * torch.finfo(dtype).eps * after.abs().max()
+    mix = torch.rand(delta.numel() // rows, generator=torch.Generator().manual_seed(0), dtype=dtype, device="cpu")
+    mix = mix.add_(0.5).to(delta.device)
+    before = delta.reshape(rows, -1).to(dtype) @ mix
+    after = echo.reshape(rows, -1).to(dtype) @ mix
+    tolerance = 100 * torch.finfo(dtype).eps * before.abs().max()
 
     def fits(stride: int) -> bool:
-        shape = (-1, len(scales), stride)
-        return bool((after.view(shape) - before.view(shape) * scales[:, None]).abs().max() <= tolerance)
+        shape = -1, len(scales), stride
+        gaps = after.view(shape) / scales[:, None] - before.view(shape)
+        return bool(gaps.abs().max() <= tolerance)
 
-    return [stride for stride in range(each, 0, -1) if each % stride == 0 and fits(stride)]
+    return list(filter(fits, strides))
 
 
 def _is_live(delta: Tensor, batch: int) -> bool:
     return int(delta.reshape(batch, -1).ne(0).any(1).sum()) > 1
+
+
+def _holds_for_any_values(values: Tensor, graph: GraphSummary, strides: Strides) -> bool:
+    """Whether ``strides`` follow from the graph's structure, and not from a gate or a mixing weight that is zero now.
+
+    Some examples' cotangents are NaN, which a product with zero passes on. It must reach no other example's rows. It
+    must also reach every node, since a branch that a mask shuts off today could couple examples tomorrow.
+    """
+    claims = [(use, stride) for use, stride in zip(graph.uses, strides, strict=True) if stride is not None]
+    if not claims:
+        return True
+    if torch.is_anomaly_enabled():
+        return False
+    reached: dict[Node, bool] = {}
+
+    def note(node: Node, gradients: Sequence[Tensor | None]) -> None:
+        if not reached.get(node):
+            reached[node] = any(each is not None and bool(each.sum().isnan()) for each in gradients)
+
+    with ExitStack() as hooks:
+        for node in graph.nodes:
+            hooks.enter_context(node.register_prehook(partial(note, node)))
+        for marked in _separating_sets(len(values)).to(values.device):
+            cotangent = torch.zeros_like(values).masked_fill(per_example(marked, values), torch.nan)
+            try:
+                deltas, _ = output_gradients(values, cotangent, [use for use, _ in claims])
+            except (RuntimeError, AssertionError):  # a backward function or a hook refuses NaN
+                return False
+            for (use, stride), delta in zip(claims, deltas, strict=True):
+                if delta is None:
+                    return False
+                rows = delta.reshape(use.operand.rows, -1).sum(1)
+                if rows.view(-1, len(values), stride)[:, ~marked].isnan().any():
+                    return False
+    return all(reached.values())
+
+
+def _separating_sets(batch: int) -> Tensor:
+    """The fewest sets of examples, ``(sets, B)``, such that for any two examples, one has the first but not the second.
+
+    Each example is in its own choice of half of the sets, so no example's sets include all of another's.
+    """
+    count = 2
+    while math.comb(count, count // 2) < batch:
+        count += 1
+    choices = list(itertools.islice(itertools.combinations(range(count), count // 2), batch))
+    members = torch.zeros(batch, count, dtype=torch.bool, device="cpu")
+    return members.scatter_(1, torch.tensor(choices, device="cpu"), True).T

@@ -1,4 +1,4 @@
-"""Chooses, for each parameter, between the layer rules and the general route."""
+"""Chooses, for each parameter, between the two routes of docs/method.md: a layer rule, or the general route."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pathkernel.gradients.factors import Dense, Gradient, combine, working_dtype
+from pathkernel.gradients.factors import Dense, Gradient, combine, widened, working_dtype
 from pathkernel.gradients.general import jacobian_rows
-from pathkernel.gradients.graph import Survey, survey
+from pathkernel.gradients.graph import GraphSummary, summarize
 from pathkernel.gradients.ownership import Ownership, grouping, output_gradients
 
 
@@ -41,28 +41,31 @@ class ExampleGradients:
 
         The graph is kept, so it can serve several calls.
         """
-        weights = torch.ones_like(values) if weights is None else weights
+        if weights is None:
+            weights = torch.ones_like(values)
         found = self.layerwise(values, weights)
-        if not found.rest:
-            return found.gradients
-        blocks = jacobian_rows(values, weights, [self.parameters[name] for name in found.rest])
-        joined = [torch.cat(parts) for parts in zip(*blocks, strict=True)]
-        rest = {name: Dense(rows.to(working_dtype(rows.dtype))) for name, rows in zip(found.rest, joined, strict=True)}
-        return {**found.gradients, **rest}
+        gradients = dict(found.gradients)
+        if found.rest:
+            blocks = jacobian_rows(values, weights, [self.parameters[name] for name in found.rest])
+            for name, parts in zip(found.rest, zip(*blocks, strict=True), strict=True):
+                gradients[name] = Dense(widened(torch.cat(parts)))
+        return gradients
 
     def layerwise(self, values: Tensor, weights: Tensor, totals: Sequence[Tensor] = ()) -> Layerwise:
         """The gradients that layer rules give and, from the same pass, the ordinary gradients of ``totals``."""
-        found = survey(values, self.parameters)
+        graph = summarize(values, self.parameters)
         if not self._fast:
-            found = Survey(uncovered=found.uncovered | {site.name for site in found.sites})
-        sites, rest = found.sites, found.uncovered
-        deltas, ordinary = output_gradients(values, weights, sites, totals)
-        strides = self._ownership.strides(values, weights, found, deltas)
-        rest |= {site.name for site, stride in zip(sites, strides, strict=True) if stride is None}
-        parts, live = defaultdict(list), {each.untyped_storage().data_ptr() for each in self.parameters.values()}
+            graph = GraphSummary(uncovered=graph.uncovered | {use.name for use in graph.uses})
+        deltas, ordinary = output_gradients(values, weights, graph.uses, totals)
+        strides = self._ownership.strides(values, weights, graph, deltas)
+        coupled = {use.name for use, stride in zip(graph.uses, strides, strict=True) if stride is None}
+        live = {parameter.untyped_storage().data_ptr() for parameter in self.parameters.values()}
+        parts = defaultdict(list)
         with torch.no_grad():
-            for site, delta, stride in zip(sites, deltas, strides, strict=True):
-                if stride is not None and delta is not None and site.name not in rest:
-                    group = grouping(len(values), stride, working_dtype(site.parameter.dtype), live)
-                    parts[site.name].append(site.gradient(delta, group))
-        return Layerwise({name: combine(uses) for name, uses in parts.items()}, sorted(rest), ordinary)
+            for use, delta, stride in zip(graph.uses, deltas, strides, strict=True):
+                if stride is None or delta is None or use.name in coupled:
+                    continue
+                group = grouping(len(values), stride, working_dtype(use.parameter.dtype), live)
+                parts[use.name].append(use.gradient(delta, group))
+        gradients = {name: combine(each) for name, each in parts.items()}
+        return Layerwise(gradients, sorted(graph.uncovered | coupled), ordinary)

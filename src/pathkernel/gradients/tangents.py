@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pathkernel.core.torch_private import Node, aten, operation, saved
+from pathkernel.gradients.checks import Tangent, tangent_rule_holds
+from pathkernel.gradients.convolution import Geometry
 from pathkernel.gradients.graph import nodes_behind
-from pathkernel.gradients.layers import Node
-
-Tangent = Callable[[Tensor | None, Tensor | None, Tensor | None], Sequence[Tensor | None]]
-"""From the tangents of a layer's input, weight and bias to the terms of its output's. A term may need broadcasting."""
+from pathkernel.gradients.layers import running_statistics
 
 
 @contextmanager
@@ -24,16 +24,20 @@ def first_order(roots: Sequence[Tensor]) -> Iterator[None]:
     """The gradients of a backward pass in here may be differentiated only by that pass's cotangents."""
     with ExitStack() as hooks:
         for node in nodes_behind(roots):
-            if rule := _RULES.get(node.name()):
+            name = operation(node)
+            if name in RULES and tangent_rule_holds(name, RULES[name], roots[0].device):
                 with torch.no_grad():  # now, as gradient checkpointing gives each saved tensor once in a pass
-                    hooks.enter_context(node.register_hook(partial(_restate, rule(node))))
+                    tangent = RULES[name](node)
+                hooks.enter_context(node.register_hook(partial(_restate, tangent)))
         yield
 
 
-def _restate(tangent: Tangent, found: Sequence[Any], deltas: Sequence[Any]) -> Any:
-    if deltas[0] is None or not deltas[0].requires_grad:
+def _restate(tangent: Tangent, gradients: Sequence[Tensor | None], deltas: Sequence[Tensor | None]) -> Any:
+    delta = deltas[0]
+    if delta is None or not delta.requires_grad or not delta.numel():
         return None
-    return _Transposed.apply(tangent, deltas[0], *(each if each is None else each.detach() for each in found))
+    detached = [None if each is None else each.detach() for each in gradients]
+    return _Transposed.apply(tangent, delta, *detached)
 
 
 class _Transposed(torch.autograd.Function):
@@ -47,50 +51,59 @@ class _Transposed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        first, *others = [term for term in ctx.tangent(*tangents) if term is not None] or [None]
-        total = None if first is None else sum(others, first).expand(ctx.shape)
+        terms = ctx.tangent(*tangents)
+        total = sum(terms[1:], terms[0]).expand(ctx.shape) if terms else None
         return None, total, *(None,) * len(tangents)
 
 
 def _convolution(node: Node) -> Tangent:
-    inputs, weight = node._saved_input, node._saved_weight
-    geometry = [getattr(node, f"_saved_{key}") for key in _GEOMETRY]
+    inputs, weight, geometry = saved(node, "input"), saved(node, "weight"), Geometry.of(node)
+    convolve = aten("convolution")
 
-    def tangent(of_input: Tensor | None, of_weight: Tensor | None, of_bias: Tensor | None) -> list[Tensor | None]:
-        return [
-            None if of_input is None else torch.convolution(of_input, weight, None, *geometry),
-            None if of_weight is None else torch.convolution(inputs, of_weight, None, *geometry),
-            _by_channel(of_bias, inputs),
-        ]
+    def tangent(of_input: Tensor | None, of_weight: Tensor | None, of_bias: Tensor | None) -> list[Tensor]:
+        terms = []
+        if of_input is not None:
+            terms.append(convolve(of_input, weight, None, *geometry))
+        if of_weight is not None:
+            terms.append(convolve(inputs, of_weight, None, *geometry))
+        if of_bias is not None:
+            terms.append(_by_channel(of_bias, inputs))
+        return terms
 
     return tangent
 
 
-def _batch_norm(node: Node, eps: float) -> Tangent:
+def _batch_norm(node: Node, eps: str) -> Tangent:
     """Its Jacobian by the input is symmetric, so the backward kernel also gives that tangent."""
-    inputs, weight, training = node._saved_input, node._saved_weight, node._saved_training
-    mean, variance = (None, None) if training else (node._saved_running_mean, node._saved_running_var)
-    normalised, *batch = torch.native_batch_norm(inputs, None, None, mean, variance, training, 0.0, eps)
+    inputs, weight, epsilon = saved(node, "input"), saved(node, "weight"), saved(node, eps)
+    mean, variance = running_statistics(node)
+    training = mean is None
+    normalised, *statistics = aten("native_batch_norm")(inputs, None, None, mean, variance, training, 0.0, epsilon)
     if weight is not None and training:
-        batch = [each.to(weight.dtype) for each in batch]
-    saved = inputs, weight, mean, variance, *batch, training, eps, (True, False, False)
+        statistics = [each.to(weight.dtype) for each in statistics]
+    arguments = inputs, weight, mean, variance, *statistics, training, epsilon, (True, False, False)
 
-    def tangent(of_input: Tensor | None, of_weight: Tensor | None, of_bias: Tensor | None) -> list[Tensor | None]:
-        own = _by_channel(of_bias, inputs)
-        if (scale := _by_channel(of_weight, inputs)) is not None:
-            own = normalised * scale if own is None else torch.addcmul(own, normalised, scale)
-        return [None if of_input is None else torch.ops.aten.native_batch_norm_backward(of_input, *saved)[0], own]
+    def tangent(of_input: Tensor | None, of_weight: Tensor | None, of_bias: Tensor | None) -> list[Tensor]:
+        terms = []
+        if of_input is not None:
+            terms.append(aten("native_batch_norm_backward")(of_input, *arguments)[0])
+        if of_weight is not None and of_bias is not None:
+            terms.append(torch.addcmul(_by_channel(of_bias, inputs), normalised, _by_channel(of_weight, inputs)))
+        elif of_weight is not None:
+            terms.append(normalised * _by_channel(of_weight, inputs))
+        elif of_bias is not None:
+            terms.append(_by_channel(of_bias, inputs))
+        return terms
 
     return tangent
 
 
-def _by_channel(values: Tensor | None, like: Tensor) -> Tensor | None:
-    return None if values is None else values.to(like.dtype).reshape(-1, *(1,) * (like.ndim - 2))
+def _by_channel(values: Tensor, like: Tensor) -> Tensor:
+    return values.to(like.dtype).reshape(-1, *(1,) * (like.ndim - 2))
 
 
-_GEOMETRY = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
-_RULES: dict[str, Callable[[Node], Tangent]] = {
-    "ConvolutionBackward0": _convolution,
-    "NativeBatchNormBackward0": lambda node: _batch_norm(node, node._saved_eps),
-    "CudnnBatchNormBackward0": lambda node: _batch_norm(node, node._saved_epsilon),
+RULES: dict[str, Callable[[Node], Tangent]] = {
+    "convolution": _convolution,
+    "native_batch_norm": partial(_batch_norm, eps="eps"),
+    "cudnn_batch_norm": partial(_batch_norm, eps="epsilon"),
 }

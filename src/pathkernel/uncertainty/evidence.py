@@ -16,7 +16,7 @@ SMALLEST_RIDGE = 1e-12
 
 
 @dataclass(frozen=True)
-class Linearised:
+class LinearEvidence:
     """A network as a linear model, in the eigenbasis of its curvature."""
 
     values: Tensor  # eigenvalues λ at unit noise

@@ -16,7 +16,7 @@ from pathkernel.core.memory import Size, memory_budget
 from pathkernel.kernels.base import as_batch
 from pathkernel.uncertainty.averaging import rows_at_once
 from pathkernel.uncertainty.curvature import Curvature, FunctionSpace, WeightSpace
-from pathkernel.uncertainty.evidence import Linearised, held_out_factor
+from pathkernel.uncertainty.evidence import LinearEvidence, held_out_factor
 from pathkernel.uncertainty.examples import LabelledData
 from pathkernel.uncertainty.fitting import DataSummary, fit_curvature
 from pathkernel.uncertainty.kronecker import Kronecker
@@ -142,7 +142,9 @@ def posterior(
     units = summary.errors if likelihood.fits_noise else torch.ones_like(summary.errors)
     curvature = fit_curvature(network, examples, summary, units=units, method=method, memory=budget)
     mean_square = float(_fingerprint(network)[:, 0].sum()) / network.count
-    linearised = Linearised(*curvature.spectrum(network.weights), mean_square, summary.examples * summary.sizes.rank)
+    linearised = LinearEvidence(
+        *curvature.spectrum(network.weights), mean_square, summary.examples * summary.sizes.rank
+    )
     precision, ridge = linearised.fit(
         precision=None if prior_std is None else prior_std**-2,
         noise=None if likelihood.fits_noise else likelihood.stated_noise,

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pathkernel.gradients.matmul import AVX512
-from pathkernel.kernels.infinite.quadrature import TERMS, Curve, Quadrature
+from pathkernel.kernels.infinite.quadrature import TERMS, Curve, GaussianQuadrature
 
 _MAGNITUDES = torch.logspace(-4, 6, 401, dtype=torch.float64)
 PROBE = torch.cat([-_MAGNITUDES.flip(0), _MAGNITUDES])
@@ -112,7 +112,7 @@ class Numerical(Activation):
 
     def __init__(self, curve: Curve) -> None:
         self._curve = curve
-        self._rules = [Quadrature(self.curve), Quadrature(self.slope)]
+        self._rules = [GaussianQuadrature(self.curve), GaussianQuadrature(self.slope)]
 
     def curve(self, x: Tensor) -> Tensor:
         return self._curve(x).double()
@@ -142,7 +142,7 @@ class Sigmoid(Numerical):
     def __init__(self, middle: float, height: float, rate: float) -> None:
         self._middle, self._height, self._rate = middle, height, rate
         super().__init__(self._tanh)
-        self._rules = [Quadrature(self.curve, self._values), Quadrature(self.slope, self._slopes)]
+        self._rules = [GaussianQuadrature(self.curve, self._values), GaussianQuadrature(self.slope, self._slopes)]
 
     @staticmethod
     def like(curve: Curve) -> "Sigmoid":

@@ -14,7 +14,7 @@ from pathkernel.core.errors import PathKernelError
 from pathkernel.core.memory import Size, bytes_in
 from pathkernel.kernels.base import Kernel
 from pathkernel.kernels.blocks import Blocks, fit
-from pathkernel.kernels.infinite.layers import Data, Layer, Moments, State, same_position
+from pathkernel.kernels.infinite.layers import Input, Layer, Moments, State, same_position
 from pathkernel.kernels.infinite.rules import Prior
 from pathkernel.kernels.infinite.trace import place_of, refusal, trace
 
@@ -25,8 +25,9 @@ _TEMPORARIES = 12  # states alive inside one layer
 
 # Tracing needs the shape of an example, so it waits for the first call. These are known to fail without it.
 _NO_LIMIT = (
-    nn.modules.batchnorm._NormBase,
-    nn.modules.pooling._MaxPoolNd,
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+    *(nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d),
     nn.RNNBase,
     nn.MultiheadAttention,
     nn.Embedding,
@@ -147,7 +148,7 @@ class _Graph:
         means: dict[Layer, Tensor] = {}
 
         def sides(layer: Layer, inputs: list[State]) -> tuple[Tensor, Tensor]:
-            if isinstance(layer, Data):
+            if isinstance(layer, Input):
                 summaries[layer] = layer.read(examples)
                 means[layer] = summaries[layer].mean(0)
             else:

@@ -52,7 +52,7 @@ class Layer(ABC):
         """The output's state. ``left`` and ``right`` are the summaries, shaped to broadcast against a state."""
 
 
-class Data(Layer):
+class Input(Layer):
     """The examples, after whatever the model does to them before its first weights. Its summary is the data itself."""
 
     def __init__(self, prepare: Curve, positions: Sequence[int]) -> None:
@@ -147,7 +147,7 @@ class Pool(Layer):
         return pooled.reshape(*values.shape[:-1], -1).movedim(-1, axis)
 
 
-class Sum(Layer):
+class WeightedSum(Layer):
     """A weighted sum of terms that are independent of each other."""
 
     def __init__(self, terms: dict[Layer, float]) -> None:

@@ -25,7 +25,7 @@ _MOST_KNOTS = 2000
 _NODES, _WEIGHTS = (torch.from_numpy(array) for array in np.polynomial.legendre.leggauss(8))
 
 
-class Quadrature:
+class GaussianQuadrature:
     """``shortcut(correlation, left, right)`` is a quick form of the direct integral, for a curve that has one."""
 
     def __init__(self, curve: Curve, shortcut: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None) -> None:

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from pathkernel.core.batches import leaves, map_leaves
 from pathkernel.kernels.infinite.activations import PROBE, Ramp, recognise
-from pathkernel.kernels.infinite.layers import Data, Layer, Norm, Pointwise, Pool, Scales, Sum, Weights, Window
+from pathkernel.kernels.infinite.layers import Input, Layer, Norm, Pointwise, Pool, Scales, WeightedSum, Weights, Window
 from pathkernel.kernels.infinite.quadrature import Curve
 
 _WEIGHTS = {"linear", "conv1d", "conv2d", "conv3d"}
@@ -63,7 +63,7 @@ Value = Fixed | Wide | None
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
 @dataclass(frozen=True)
@@ -91,15 +91,19 @@ class Call:
         """The call as a function of one tensor, from which ``operands`` make its operands."""
         slots = {tensor: _Slot(curve) for tensor, curve in zip(self.operands, operands, strict=True)}
 
-        def freeze(tensor: Tensor) -> Any:
-            return slots.get(tensor) or (tensor.double() if tensor.is_floating_point() else tensor)
+        def freeze(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            return slots.get(leaf) or (leaf.double() if leaf.is_floating_point() else leaf)
 
-        return Replay(self.function, tree_map_only(Tensor, freeze, (self.args, self.kwargs)), output)
+        return Replay(self.function, map_leaves(freeze, (self.args, self.kwargs)), output)
 
 
-@dataclass(frozen=True)
 class _Slot:
-    curve: Curve
+    """An argument that is made from the curve's variable."""
+
+    def __init__(self, curve: Curve) -> None:
+        self.curve = curve
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,10 @@ class Replay:
     output: int
 
     def __call__(self, x: Tensor) -> Tensor:
-        args, kwargs = tree_map_only(_Slot, lambda slot: slot.curve(x).clone(), self.arguments)  # it may work in place
+        def fill(leaf: Any) -> Any:
+            return leaf.curve(x).clone() if isinstance(leaf, _Slot) else leaf  # the function may work in place
+
+        args, kwargs = map_leaves(fill, self.arguments)
         return tensors_in(self.function(*args, **kwargs))[self.output]
 
 
@@ -159,7 +166,7 @@ def _weights(call: Call, output: Tensor, prior: Prior) -> Layer:
         raise NoLimit("its channels are in groups. Use groups=1")
     axes, value = weight.ndim - 2, call.operands[x]
     positions = tuple(x.shape[x.ndim - axes :])
-    source = Data(value.curve, positions) if isinstance(value, Fixed) else value.layer
+    source = Input(value.curve, positions) if isinstance(value, Fixed) else value.layer
     if x.numel() != weight.shape[1] * math.prod(positions) or (axes and source.positions != positions):
         raise NoLimit(f"it is given shape {tuple(x.shape)}. Flatten before a Linear, and put channels first for a Conv")
     windows = [_window(given, weight.shape[2 + axis], axis) for axis in range(axes)]
@@ -202,11 +209,11 @@ def _sum(call: Call, wide: list[Wide]) -> Layer:
     while overlap := next(
         ((a, b) for (a, _), (b, _) in combinations(terms, 2) if a is not b and a.sources & b.sources), ()
     ):
-        if not (inner := next((layer for layer in overlap if isinstance(layer, Sum)), None)):
+        if not (inner := next((layer for layer in overlap if isinstance(layer, WeightedSum)), None)):
             raise NoLimit("its terms are not independent. End one branch with a Linear or Conv layer of its own")
         factor = sum(factor for layer, factor in terms if layer is inner)
         terms = [term for term in terms if term[0] is not inner] + [(t, factor * f) for t, f in inner.terms.items()]
-    return Sum({layer: sum(factor for other, factor in terms if other is layer) for layer, _ in terms})
+    return WeightedSum({layer: sum(factor for other, factor in terms if other is layer) for layer, _ in terms})
 
 
 def _elementwise(call: Call, wide: list[Wide]) -> Wide:
@@ -218,7 +225,7 @@ def _elementwise(call: Call, wide: list[Wide]) -> Wide:
             continue
         activation = recognise(way)
         if isinstance(activation, Ramp) and activation.above == activation.below:
-            return Wide(source if activation.above == 1 else Sum({source: activation.above}), root, curve)
+            return Wide(source if activation.above == 1 else WeightedSum({source: activation.above}), root, curve)
         alone = isinstance(source, Norm) and not source.inputs[0].gained
         if source.gaussian and (alone or not source.gained):
             return Wide(Pointwise(source, activation), root, curve)

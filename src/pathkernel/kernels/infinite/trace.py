@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from pathkernel.core import torch_private
 from pathkernel.core.errors import PathKernelError
 from pathkernel.kernels.infinite.layers import Layer
 from pathkernel.kernels.infinite.rules import Call, Fixed, NoLimit, Prior, Value, Wide, read, tensors_in
@@ -73,11 +74,11 @@ class _Tracer(TorchFunctionMode):
         self.places.pop()
 
     def remember(self, tensor: Tensor, value: Value) -> None:
-        self.values[tensor] = value, tensor._version
+        self.values[tensor] = value, torch_private.version(tensor)
 
     def recall(self, tensor: Tensor) -> Value:
         value, version = self.values.get(tensor, (None, None))
-        if value and tensor._version != version:
+        if value and torch_private.version(tensor) != version:
             raise refusal("A tensor that was changed in place through a view", "use the out-of-place operation")
         return value
 
