@@ -19,8 +19,9 @@ def errors(job, count):
         job.record(folder)
         run = job.load(folder)
         why = run.explain(job.queries(), job.output)
-        with run._asking(job.queries(count), job.output) as queries:
-            reference = explain(queries, DEFAULT_MEMORY, quadrature=Quadrature(0, (16,))).contributions
+        with run._asking(job.queries(count), job.output, DEFAULT_MEMORY) as queries:
+            finest = Quadrature(0, (16,))
+            reference = explain(run._replica, queries, run.subject, DEFAULT_MEMORY, quadrature=finest).contributions
     return float(why.relative_residual.max()), float((why.contributions[:count] - reference).norm() / reference.norm())
 
 

@@ -13,10 +13,16 @@ if TYPE_CHECKING:
     from pathkernel.optimizers import register_optimizer as register_optimizer
     from pathkernel.recorder.recorder import Recorder as Recorder
     from pathkernel.recorder.recorder import record as record
+    from pathkernel.results import Effects as Effects
+    from pathkernel.results import Explanation as Explanation
+    from pathkernel.results import KernelMachine as KernelMachine
+    from pathkernel.results import Similarity as Similarity
+    from pathkernel.results import Verification as Verification
+    from pathkernel.results import average as average
+    from pathkernel.results import load_result as load_result
     from pathkernel.run import Run as Run
     from pathkernel.run import load as load
     from pathkernel.store.recording import describe as describe
-    from pathkernel.sweep.effects import average as average
     from pathkernel.uncertainty import GaussianProcess as GaussianProcess
     from pathkernel.uncertainty import ensemble as ensemble
     from pathkernel.uncertainty import likelihoods as likelihoods
@@ -24,12 +30,12 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `pathkernel --help` does not wait for torch.
 _EXPORTS = {
-    "sweep.effects": ["average"],
     "core.errors": ["PathKernelError"],
     "kernels": ["alignment", "nngp", "ntk", "tangent_kernel"],
     "optimizers": ["Filter", "register_optimizer"],
     "recorder.recorder": ["Recorder", "record"],
     "store.recording": ["describe"],
+    "results": ["Effects", "Explanation", "KernelMachine", "Similarity", "Verification", "average", "load_result"],
     "run": ["Run", "load"],
     "uncertainty": ["GaussianProcess", "ensemble", "likelihoods", "posterior"],
 }

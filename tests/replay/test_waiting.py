@@ -63,8 +63,8 @@ def waits(job, path, ask):
 
 
 def contributions(run, job, tolerance=1e9):
-    with run._asking(job.queries, None) as queries:
-        explain(queries, 10**9, quadrature=Quadrature(tolerance))
+    with run._asking(job.queries, None, 10**9) as queries:
+        explain(run._replica, queries, run.subject, 10**9, quadrature=Quadrature(tolerance))
 
 
 QUESTIONS = {

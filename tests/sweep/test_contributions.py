@@ -4,7 +4,6 @@ import torch
 from torch import nn, optim
 
 import pathkernel as pk
-from pathkernel.replay.queries import Queries
 from pathkernel.sweep.contributions import explain
 from tests.loops import full_batch
 from tests.models import MODELS, Apply, regress
@@ -91,7 +90,8 @@ def test_a_decay_is_booked_as_single_precision_applies_it(options, tmp_path):
 def test_the_route_does_not_change_the_answer(case, tmp_path):
     job = Job(case, epochs=1)
     run = job.record(tmp_path)
-    general = explain(Queries.of(run._replica, job.queries, None), 10**9, fast=False)
+    with run._asking(job.queries, None, 10**9) as queries:
+        general = explain(run._replica, queries, run.subject, 10**9, fast=False)
     fast = run.explain(job.queries)
     torch.testing.assert_close(fast.contributions, general.contributions, rtol=1e-7, atol=1e-8)
     pd.testing.assert_frame_equal(fast.by_layer(), general.by_layer(), rtol=1e-7, atol=1e-8)

@@ -1,5 +1,8 @@
 """Adjoints that are held as coordinates give what whole ones give."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +11,7 @@ import pathkernel as pk
 from pathkernel.sweep.contributions import ContributionSweep
 from pathkernel.sweep.quadrature import Quadrature
 from pathkernel.sweep.shares import Question
-from pathkernel.sweep.subspaces import confined_parameters
+from pathkernel.sweep.subspaces import parameters_with_subspaces
 from tests.models import MODELS, Apply, Case, labelled, tokens
 from tests.training import OPTIMIZERS, Job, assert_adds_up, penalty, relative_error
 
@@ -47,13 +50,12 @@ def cases(monkeypatch):
 
 def assert_same_as_whole(job, path, expected):
     """Sixteen points on every step leave nothing to close in a smooth model, so only the storage differs."""
-    with job.record(path)._asking(job.queries, None) as queries:
-        assert confined_parameters(queries) == expected
-        question = Question.of(queries, 10**9)
-        confined, whole = (
-            question.answer("", lambda block, _, n=names: ContributionSweep(block, n, quadrature=Quadrature(0, (16,))))
-            for names in (expected, ())
-        )
+    run = job.record(path)
+    with run._asking(job.queries, None, 10**9) as queries:
+        assert parameters_with_subspaces(run._replica, queries) == expected
+        question = Question.of(run._replica, queries, 10**9)
+        sweep = partial(ContributionSweep, quadrature=Quadrature(0, (16,)))
+        confined, whole = question.answer("", sweep), replace(question, in_subspaces=()).answer("", sweep)
     torch.testing.assert_close(confined, whole, rtol=1e-9, atol=1e-11)
 
 
@@ -104,8 +106,8 @@ def test_rows_that_change_only_midway_are_followed(memory, tmp_path):
             rec.loss((x, y), ids=range(6)).sum().backward()
             optimizer.step()
     run = pk.load(tmp_path, model, loss)
-    with run._asking((x[:3], y[:3]), None) as queries:
-        assert confined_parameters(queries) == ["table.weight"]
+    with run._asking((x[:3], y[:3]), None, 10**9) as queries:
+        assert parameters_with_subspaces(run._replica, queries) == ["table.weight"]
     why = run.explain((x[:3], y[:3]), memory=memory)
     assert relative_error(why.contributions, expected) < 0.03
     assert why.closed.max() < 0.01

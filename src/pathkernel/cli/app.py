@@ -11,10 +11,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from pathkernel.cli.options import Task, Training
+from pathkernel.cli.options import Training
 from pathkernel.cli.terminal import printable
 from pathkernel.core.errors import PathKernelError
-from pathkernel.tabular.style import DateOrder, Decimal, Style
+from pathkernel.tabular.style import COLUMN_TYPES, DateOrder, Decimal, Style, Task, parse_types
 
 app = typer.Typer(
     help="Find wrong labels, train a model, and see which training examples made its predictions.",
@@ -24,14 +24,14 @@ app = typer.Typer(
 )
 
 YOUNG_OBJECTS = 200_000  # at the default of 700, importing and reading spend a third of their time collecting
-FILES = "A CSV, TSV, xlsx, Parquet or JSON MeanGradients file"
+FILES = "A CSV, TSV, xlsx, Parquet or JSON file"
 READING = "Only where the file is ambiguous"
 
-Data = Annotated[Path, Argument(help=f"{FILES}, or a folder of images with one subfolder for each class.")]
+Data = Annotated[Path, Argument(help=f"{FILES}, or a folder of images or texts with one subfolder for each class.")]
 New = Annotated[Path, Argument(help=f"{FILES} with the training data's columns; or an image, or a folder of them.")]
 Fitted = Annotated[Path, Argument(help="A folder that `pathkernel fit` wrote.")]
 Out = Annotated[Path, Option(help="A new or empty folder for the results.")]
-Target = Annotated[str | None, Option(help="The column that holds the labels. Not needed for images.")]
+Target = Annotated[str | None, Option(help="The column that holds the labels. Not needed for a folder.")]
 TaskOption = Annotated[Task | None, Option(help="By default, inferred from the labels.")]
 Ignore = Annotated[list[str] | None, Option(metavar="COLUMN", help="A column not to learn from. Can be repeated.")]
 Keep = Annotated[
@@ -43,6 +43,17 @@ Encoder = Annotated[
 ]
 DecimalOption = Annotated[Decimal | None, Option(help="The mark before decimals.", rich_help_panel=READING)]
 Dates = Annotated[DateOrder | None, Option(help="How to read 01/02/2024.", rich_help_panel=READING)]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="Such as utf-8 or cp1252.", rich_help_panel=READING)]
+Sheet = Annotated[str | None, Option(metavar="NAME", help="The workbook's sheet to read.", rich_help_panel=READING)]
+Types = Annotated[
+    list[str] | None,
+    Option(
+        "--type",
+        metavar="COLUMN=TYPE",
+        help=f"A column's type: {', '.join(COLUMN_TYPES)}. Can be repeated.",
+        rich_help_panel=READING,
+    ),
+]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The same seed gives the same results.")]
 UnusedSeed = Annotated[int, Option(help="Taken by every command. This one always gives the same results.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -60,6 +71,9 @@ def audit(
     encoder: Encoder = None,
     decimal: DecimalOption = None,
     dates: Dates = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+    types: Types = None,
     seed: Seed = 0,
     json: Json = False,
 ) -> None:
@@ -67,7 +81,8 @@ def audit(
     from pathkernel.cli.audit import audit
 
     training = Training(target, task, ignore or [], keep or [], encoder, seed)
-    audit(data, out, training, Style(decimal, dates)).show(json=json)
+    style = Style(decimal, dates, encoding, sheet, parse_types(types or []))
+    audit(data, out, training, style).show(json=json)
 
 
 @app.command()
@@ -82,6 +97,9 @@ def fit(
     encoder: Encoder = None,
     decimal: DecimalOption = None,
     dates: Dates = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+    types: Types = None,
     seed: Seed = 0,
     json: Json = False,
 ) -> None:
@@ -89,7 +107,8 @@ def fit(
     from pathkernel.cli.fit import fit
 
     training = Training(target, task, ignore or [], keep or [], encoder, seed)
-    fit(data, out, training, Style(decimal, dates)).show(json=json)
+    style = Style(decimal, dates, encoding, sheet, parse_types(types or []))
+    fit(data, out, training, style).show(json=json)
 
 
 @app.command()
@@ -100,13 +119,15 @@ def predict(
     out: Annotated[Path | None, Option(help="A new CSV file. Without it, the predictions are printed.")] = None,
     decimal: DecimalOption = None,
     dates: Dates = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
     seed: UnusedSeed = 0,
     json: Json = False,
 ) -> None:
     """Predict new rows with uncertainty, and mark those unlike the training data."""
     from pathkernel.cli.predict import predict
 
-    predict(folder, new, out, Style(decimal, dates)).show(json=json)
+    predict(folder, new, out, Style(decimal, dates, encoding, sheet)).show(json=json)
 
 
 @app.command()
@@ -120,16 +141,18 @@ def explain(
     rows: Annotated[
         str | None, Option(metavar="2,7,10-12", help="The rows to explain, as a spreadsheet numbers them.")
     ] = None,
-    top: Annotated[int, Option(min=1, max=50, help="How many training rows to list, and to drop.")] = 5,
+    top: Annotated[int, Option(min=1, max=50, help="How many training rows to list.")] = 5,
     decimal: DecimalOption = None,
     dates: Dates = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
     seed: UnusedSeed = 0,
     json: Json = False,
 ) -> None:
-    """Show the training rows for and against each prediction, the most similar ones, and what dropping some does."""
+    """Show which training rows are the reasons for each prediction, checked by really training without them."""
     from pathkernel.cli.explain import explain
 
-    explain(folder, new, out, Style(decimal, dates), rows=rows, top=top).show(json=json)
+    explain(folder, new, out, Style(decimal, dates, encoding, sheet), rows=rows, top=top).show(json=json)
 
 
 @app.command()

@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -135,3 +136,31 @@ def fetch(dataset: Any, indices: Sequence[Any]) -> list[Any]:
     """The samples that a DataLoader would get."""
     several = getattr(dataset, "__getitems__", None)
     return several(indices) if several else [dataset[index] for index in indices]
+
+
+def form_of(batch: Batch, size: int) -> list[Hashable]:
+    """What batches that can be concatenated have in common. ``size`` is the number of examples in this one."""
+    form: list[Hashable] = []
+    for leaf in leaves(batch):
+        if leaf_length(leaf) == size:
+            form.append((getattr(leaf, "shape", ())[1:], getattr(leaf, "dtype", None)))
+        elif leaf is None or isinstance(leaf, str | int | float):
+            form.append(repr(leaf))
+        else:
+            form.append(object())  # equal to nothing
+    return form
+
+
+def concatenate(batches: Sequence[Batch], size: int) -> Batch:
+    """Batches of one form as one. ``size``, the first one's, tells the leaves that hold examples from shared ones."""
+    columns = zip(*map(leaves, batches), strict=True)
+
+    def joined(leaf: Any) -> Any:
+        parts = next(columns)
+        if len(parts) == 1 or leaf_length(leaf) != size:
+            return leaf
+        if isinstance(leaf, torch.Tensor):
+            return torch.cat(parts)
+        return np.concatenate(parts) if isinstance(leaf, np.ndarray) else type(leaf)(chain(*parts))
+
+    return map_leaves(joined, batches[0])

@@ -96,3 +96,7 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, budget: int) -> Tensor:
 def accumulator_dtype(device: torch.device) -> torch.dtype:
     """The widest type for long sums on ``device``. Apple's MPS has no float64."""
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+def accumulated(tensor: Tensor) -> Tensor:
+    return tensor.to(accumulator_dtype(tensor.device))

@@ -1,12 +1,14 @@
-"""The real outcome of leaving examples out: the same run, replayed with their losses weighted zero."""
+"""The real outcome of a what-if: the same run, replayed with some examples' losses reweighted."""
 
+import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from pathkernel.core.errors import PathKernelError
-from pathkernel.core.ids import Id
+from pathkernel.core.ids import Id, as_ids
 from pathkernel.replay.replica import Observer, Pass, Replica
 from pathkernel.store.events import Buffers
 
@@ -20,35 +22,51 @@ class _Shifts(Observer):
 
     def buffers(self, event: Buffers) -> dict[str, Tensor]:
         now = self._replica.flat.buffers()
-        pairs = ((name, value, now.get(name)) for name, value in event.values.items() if value.is_floating_point())
-        self.found.append({n: new.to(old) - old for n, new, old in pairs if old is not None and old.shape == new.shape})
+        shifts = {}
+        for name, value in event.values.items():
+            if value.is_floating_point() and name in now and now[name].shape == value.shape:
+                shifts[name] = value.to(now[name]) - now[name]
+        self.found.append(shifts)
         return event.values
 
 
-class _Dropping(Observer):
-    def __init__(self, replica: Replica, ids: set[Id], weight: float, shifts: deque[dict[str, Tensor]]) -> None:
-        self._replica, self._ids, self._weight, self._shifts = replica, ids, weight, shifts
+class _Reweighting(Observer):
+    def __init__(self, replica: Replica, weights: Mapping[Id, float], shifts: deque[dict[str, Tensor]]) -> None:
+        self._replica, self._weights, self._shifts = replica, weights, shifts
 
     def buffers(self, event: Buffers) -> dict[str, Tensor]:
         now, shifts = self._replica.flat.buffers(), self._shifts.popleft()
         return event.values | {name: now[name] + shift for name, shift in shifts.items() if shift.isfinite().all()}
 
     def gradients(self, passes: Sequence[Pass], parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
-        passes = [each.reweighted(lambda id_: self._weight if id_ in self._ids else 1.0) for each in passes]
+        passes = [each.reweighted(lambda id_: self._weights.get(id_, 1.0)) for each in passes]
         return super().gradients(passes, parameters)
 
 
-def retrain(replica: Replica, drop: list[Id], advance: Callable[..., None], weight: float = 0.0) -> None:
-    """Leaves ``replica`` at the retrained model. Steps before the first dropped example are the recorded ones."""
+def checked_weights(drop: list[Id], reweight: Any) -> dict[Id, float]:
+    """The factor for each example's loss that is not 1."""
+    if not hasattr(reweight, "items") or getattr(reweight, "ndim", 1) != 1:
+        raise PathKernelError(f"reweight is a {type(reweight).__name__}. Give a mapping from id to factor: {{3: 0.5}}.")
+    factors = dict(reweight.items())
+    weights = dict(zip(as_ids(list(factors)), map(float, factors.values()), strict=True))
+    if not all(map(math.isfinite, weights.values())):
+        raise PathKernelError("A factor in `reweight` is NaN or infinite. Give finite numbers.")
+    if both := weights.keys() & drop:
+        raise PathKernelError(f"The example {min(both)!r} is both dropped and reweighted. Choose one.")
+    return weights | dict.fromkeys(drop, 0.0)
+
+
+def retrain(replica: Replica, weights: Mapping[Id, float], advance: Callable[..., None] = lambda *_: None) -> None:
+    """Leaves ``replica`` at the retrained model. Steps before the first changed example are the recorded ones."""
     recording, shifts = replica.recording, _Shifts(replica)
-    recording.columns(drop)
-    start = min((recording.firsts[id_].step for id_ in drop), default=recording.steps)
+    recording.columns(weights)
+    start = min((recording.firsts[id_].step for id_ in weights), default=recording.steps)
     for step in range(start, recording.steps) if replica.flat.buffers() else ():
         if any(isinstance(event, Buffers) for event in recording.step(step)):
             if not shifts.found or replica.position != step:
                 replica.seek(step)
             replica.play(shifts)
-    observer = _Dropping(replica, set(drop), weight, shifts.found)
+    observer = _Reweighting(replica, weights, shifts.found)
     replica.seek(start)
     advance(replica.position)
     while replica.position < recording.steps:
@@ -56,5 +74,5 @@ def retrain(replica: Replica, drop: list[Id], advance: Callable[..., None], weig
         advance()
     if not all(parameter.isfinite().all() for parameter in replica.trained.values()):
         raise PathKernelError(
-            "Without these examples, training diverges to NaN. Drop fewer, or lower the learning rate."
+            "With this change, training diverges to NaN. Change fewer examples, or lower the learning rate."
         )

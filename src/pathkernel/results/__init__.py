@@ -1,1 +1,25 @@
-"""What questions return, as plain data that can be saved."""
+"""What questions return: plain data with a source of examples, which can be pickled and saved."""
+
+from pathkernel.results.effects import Effects, average
+from pathkernel.results.explanation import Explanation
+from pathkernel.results.machine import KernelMachine
+from pathkernel.results.saving import Result, load_result
+from pathkernel.results.scores import Scores
+from pathkernel.results.similarity import Similarity
+from pathkernel.results.subject import Display, Subject
+from pathkernel.results.verification import Experiment, Verification
+
+__all__ = [
+    "Display",
+    "Effects",
+    "Experiment",
+    "Explanation",
+    "KernelMachine",
+    "Result",
+    "Scores",
+    "Similarity",
+    "Subject",
+    "Verification",
+    "average",
+    "load_result",
+]

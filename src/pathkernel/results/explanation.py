@@ -9,19 +9,23 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pathkernel.core.ids import Id, as_ids
+from pathkernel.core.errors import PathKernelError
+from pathkernel.core.ids import Id, selected_ids
 from pathkernel.report import Ranking, View, Waterfall, rank
+from pathkernel.results.saving import LIVE
 from pathkernel.results.scores import Scores, per_query
+from dataclasses import field
 
 _PERIODS_SHOWN = 40
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Explanation(Scores):
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Explanation(Scores, saved_as="explanation"):
     """``prediction = initial + contributions.sum(1) + regularization + unattributed + residual``.
 
     Contributions say what happened in training. They do not say what would happen without an example: ask
-    ``run.effects`` for that.
+    ``run.effects`` for that. Where only some steps are explained, ``initial`` and ``prediction`` are the outputs
+    before and after those.
     """
 
     kind = "contributions"
@@ -34,18 +38,19 @@ class Explanation(Scores):
     regularization: Tensor
     """``(Q,)``: weight decay of the initial weights, and the regulariser's share."""
     unattributed: Tensor
-    """``(Q,)``: moving buffers, and momentum from before the recording."""
+    """``(Q,)``: what no recorded gradient caused, such as moving buffers, edited weights and earlier momentum."""
     residual: Tensor
     """``(Q,)``: rounding, and drift in the replay."""
     closed: Tensor
     """``(Q,)``: the share of the output's movement that quadrature missed, and that was added along each step."""
     drift: float
     """The largest relative difference between the replay and the recording. 0 if they agree bit for bit."""
-    _by_parameter: Tensor
-    _by_step: Tensor
-    _by_period: Tensor | None  # (Q, periods, N), where that is small
-    _tokens: Callable[[list[Id]], dict[Id, Tensor]]
-    _output_name: str
+    parameters: list[str]
+    by_parameter: Tensor  # (Q, parameters)
+    first_step: int
+    by_step: Tensor  # (Q, steps)
+    by_period: Tensor | None  # (Q, periods, N), where that is small
+    split_by_token: Callable[[list[Id]], dict[Id, Tensor]] | None = field(default=None, metadata=LIVE)
 
     @property
     def total_for(self) -> Tensor:
@@ -71,16 +76,30 @@ class Explanation(Scores):
 
     def by_layer(self) -> pd.DataFrame:
         """The contributions that came through each layer: a row for each query, a column for each layer."""
-        layers = [name.rpartition(".")[0] or name for name in self._recording.trained]
-        return per_query(self._by_parameter, pd.Index(layers, name="layer")).T.groupby(level=0, sort=False).sum().T
+        layers = [name.rpartition(".")[0] or name for name in self.parameters]
+        table = per_query(self.by_parameter, pd.Index(layers, name="layer"))
+        return table.T.groupby(level=0, sort=False).sum().T
 
     def over_time(self) -> pd.DataFrame:
         """The contributions of each step's batch: a row for each query, a column for each step."""
-        return per_query(self._by_step, pd.RangeIndex(self._by_step.shape[1], name="step"))
+        steps = pd.RangeIndex(self.first_step, self.first_step + self.by_step.shape[1], name="step")
+        return per_query(self.by_step, steps)
 
     def tokens(self, ids: Iterable[Id]) -> dict[Id, Tensor]:
-        """For each of ``ids``, its contribution split by the loss's tokens, ``(Q, tokens)``. Takes another sweep."""
-        return self._tokens(as_ids(ids))
+        """Splits some examples' contributions by the tokens of their loss, at the cost of another sweep.
+
+        Args:
+            ids: The examples.
+
+        Returns:
+            For each id, ``(Q, tokens)`` scores that add up to its contributions.
+
+        Raises:
+            PathKernelError: If the loss is not per token, or the explanation was loaded from a file.
+        """
+        if self.split_by_token is None:
+            raise PathKernelError("This explanation was saved, and holds no model. Call tokens() before saving.")
+        return self.split_by_token(selected_ids(ids, self.ids))
 
     @property
     def _matrix(self) -> Tensor:
@@ -91,16 +110,13 @@ class Explanation(Scores):
         table = self.totals().to_string(max_rows=6, float_format="{:.4g}".format)
         return f"Explanation of {queries} predictions by {examples} training examples\n\n{table}"
 
-    def _output(self) -> str:
-        return self._output_name
-
     def _ranking(self, row: int, show: Callable[[int], View], top: int) -> Ranking:
-        periods = self._by_period
+        periods = self.by_period
         over_time = None if periods is None else lambda column: periods[row, :, column].numpy()
         return rank(self.kind, self.contributions[row], self.ids, show, top=top, over_time=over_time)
 
     def _details(self, row: int) -> dict[str, Any]:
-        scores, steps = self.contributions[row].double(), self._by_step[row]
+        scores, steps = self.contributions[row].double(), self.by_step[row]
         sides = scores.clamp(min=0).sum(), scores.clamp(max=0).sum()
         parts = self.initial[row], *sides, self.regularization[row], self.unattributed[row], self.residual[row]
         layers = self.by_layer().iloc[row]

@@ -2,38 +2,36 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from html import escape
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from pathkernel.core.batches import Batch, one_example, to_device
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.ids import Id
-from pathkernel.replay.queries import Queries
-from pathkernel.report import Query, Ranking, Render, View, rank, view, write_scores
+from pathkernel.report import Query, Ranking, Render, View, rank, write_scores
 from pathkernel.report.content import Kind
-from pathkernel.store.recording import Recording
+from pathkernel.results.groups import Grouping, groups_of
+from pathkernel.results.saving import Result
+from pathkernel.results.subject import Subject
 
-Grouping = Sequence[Hashable] | Mapping[Id, Hashable] | Callable[[Id], Hashable] | Tensor | np.ndarray | pd.Series
+TOP_COLUMNS = ["query", "direction", "rank", "id", "score"]
 _MOST_QUERIES_SHOWN = 3
 _MOST_QUERIES_REPORTED = 200
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Scores(ABC):
-    """Column j belongs to the training example ``ids[j]``."""
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Scores(Result, ABC):
+    """A matrix of scores on the CPU: row q belongs to query q, and column j to the training example ``ids[j]``."""
 
     kind: ClassVar[Kind]
-    _recording: Recording
-    _query: Callable[[int], Batch]  # a query as a batch of one
+    subject: Subject
 
     @property
     @abstractmethod
@@ -45,25 +43,42 @@ class Scores(ABC):
 
     @property
     def ids(self) -> list[Id]:
-        return self._recording.ids
+        """The N training examples' ids, sorted."""
+        return self.subject.examples.ids
 
     def top(self, k: int = 5) -> pd.DataFrame:
-        """For each query, up to ``k`` examples most for and ``k`` most against, strongest first."""
-        return self._top(k, range(len(self._matrix)))
+        """Each query's strongest examples.
+
+        Args:
+            k: How many to list on each side at most. Only positive scores are "for", and only negative ones "against".
+
+        Returns:
+            A row for each listed example, strongest first: ``query``, ``direction``, ``rank``, ``id`` and ``score``.
+        """
+        return self._top(k, range(self._count))
 
     def to_frame(self) -> pd.DataFrame:
-        """All scores, with a row for each training example and a column for each query."""
-        columns = pd.RangeIndex(len(self._matrix), name="query")
+        """All scores, with a row for each training example, indexed by id, and a column for each query."""
+        columns = pd.RangeIndex(self._count, name="query")
         return pd.DataFrame(self._matrix.numpy().T, index=pd.Index(self.ids, name="id"), columns=columns)
 
     def by_group(self, groups: Grouping) -> pd.DataFrame:
-        """Sums over groups of examples, such as classes or sources: a row for each query, a column for each group.
+        """Sums the scores over groups of examples, such as classes or sources.
 
-        ``groups`` is a mapping or a function from id to group, or a sequence: one item for each of ``ids``, or, where
-        ids are indices into the dataset, one for each example of the dataset.
+        Args:
+            groups: A mapping or a function from id to group, or a sequence. That has one item for each of ``ids`` or,
+                where ids are positions in the loader's dataset, one for each example of that dataset.
+
+        Returns:
+            A row for each query, and a column for each group.
+
+        Raises:
+            PathKernelError: If an example has no group, or the groups are for a dataset of another length.
         """
-        codes, names = pd.factorize(pd.Series(self._groups_of(groups)), sort=True, use_na_sentinel=False)
-        sums = self._matrix.new_zeros(len(self._matrix), len(names)).index_add_(1, torch.tensor(codes), self._matrix)
+        listed = pd.Series(groups_of(self.subject.examples, groups))
+        codes, names = pd.factorize(listed, sort=True, use_na_sentinel=False)
+        sums = self._matrix.new_zeros(self._count, len(names))
+        sums.index_add_(1, torch.tensor(codes), self._matrix)
         return per_query(sums, pd.Index(names, name="group"))
 
     def report(
@@ -75,19 +90,35 @@ class Scores(ABC):
         top: int = 6,
         queries: Sequence[int] | None = None,
     ) -> Path:
-        """Writes one self-contained HTML page that shows the top examples themselves, and returns its path.
+        """Writes one self-contained HTML page that shows the top examples themselves.
 
-        ``render(example)`` takes a batch of one and returns a text, an image or a mapping. ``classes`` names the
-        integer labels. ``queries`` picks rows, and is needed beyond 200.
+        Args:
+            path: The file to write.
+            render: Takes an example as a batch of one, and returns a text, an image or a mapping.
+            classes: The names of integer labels.
+            top: How many examples to show on each side.
+            queries: The rows to show. It is needed beyond 200 queries.
+
+        Returns:
+            The path.
         """
-        rows = range(len(self._matrix)) if queries is None else queries
+        rows = range(self._count) if queries is None else queries
         if len(rows) > _MOST_QUERIES_REPORTED:
             raise PathKernelError(f"A report holds {_MOST_QUERIES_REPORTED} queries at most. Pick them with queries=.")
-        render, classes = render or self._recording.render, self._recording.classes if classes is None else classes
-        show = cache(lambda column: view(self._recording.example(self.ids[column]), render, classes=classes))
-        pages = [self.section(row, self._view(row, render, classes), show, top=top) for row in rows]
-        sizes: dict[str, Any] = {"examples": len(self.ids), "steps": self._recording.steps}
-        return write_scores(Path(path), pages, output=self._output(), notes=self._notes(), **sizes)
+        if not set(rows) <= set(range(self._count)):
+            raise PathKernelError(f"queries={list(rows)} is out of range. Choose from 0 to {self._count - 1}.")
+        subject = self.subject
+        display = subject.display.overridden(render, classes)
+        show = cache(partial(subject.example_view, display=display))
+        sections = [self.section(row, subject.query_view(row, display), show, top=top) for row in rows]
+        return write_scores(
+            Path(path),
+            sections,
+            output=subject.output,
+            notes=self._notes(),
+            examples=len(self.ids),
+            steps=subject.steps,
+        )
 
     def section(self, row: int, query: View, show: Callable[[int], View], *, top: int = 6) -> Query:
         """One query's part of a report, for pages of your own. ``show(j)`` is the view of the example in column j."""
@@ -99,55 +130,39 @@ class Scores(ABC):
     def _repr_html_(self) -> str:
         return f"<pre>{escape(self._summary())}</pre>{self._preview().to_html(index=False)}"
 
-    def _view(self, row: int, render: Render | None, classes: Sequence[str] | None) -> View:
-        return view(self._query(row), render, classes=classes)
+    @property
+    def _count(self) -> int:
+        return len(self._matrix)
+
+    def _row(self, row: int, needed: int) -> Tensor:
+        """One query's scores, of which only the ``needed`` highest and lowest will be read."""
+        return self._matrix[row]
 
     def _ranking(self, row: int, show: Callable[[int], View], top: int) -> Ranking:
-        return rank(self.kind, self._matrix[row], self.ids, show, top=top)
+        return rank(self.kind, self._row(row, top), self.ids, show, top=top)
 
     def _details(self, row: int) -> dict[str, Any]:
         """Further fields of the query's section in a report."""
         return {}
 
-    def _output(self) -> str:
-        return "the output"
-
     def _notes(self) -> list[str]:
         return []
 
     def _preview(self) -> pd.DataFrame:
-        return self._top(3, range(min(len(self._matrix), _MOST_QUERIES_SHOWN)))
+        return self._top(3, range(min(self._count, _MOST_QUERIES_SHOWN)))
 
     def _top(self, k: int, rows: range) -> pd.DataFrame:
         if k < 1:
             raise PathKernelError(f"k={k} would list nothing. Ask for at least 1.")
-        found = []
+        ids, found = self.ids, []
         for row in rows:
+            scores = self._row(row, k)
             for direction, sign in (("for", 1), ("against", -1)):
-                values, columns = (sign * self._matrix[row]).topk(min(k, len(self.ids)))
-                ranked = enumerate(zip(values.tolist(), columns.tolist(), strict=True), 1)
-                found += [(row, direction, place, self.ids[j], sign * size) for place, (size, j) in ranked if size > 0]
-        return pd.DataFrame(found, columns=["query", "direction", "rank", "id", "score"])
-
-    def _groups_of(self, groups: Any) -> list[Hashable]:
-        if callable(groups):
-            return [groups(id_) for id_ in self.ids]
-        numbered = isinstance(groups, pd.Series) and groups.index.name != "id" and isinstance(self.ids[0], int)
-        if numbered and not groups.index.equals(pd.RangeIndex(len(groups))) and int(self.ids[-1]) < len(groups):
-            raise PathKernelError(
-                "This Series could be read by its index or by position. Pass groups.to_numpy() if ids are positions "
-                "in it, or groups.to_dict() if they are its index."
-            )
-        if not isinstance(groups, Mapping | pd.Series):
-            groups = groups.tolist() if hasattr(groups, "tolist") else list(groups)
-            groups = dict(zip(self.ids, groups, strict=True) if len(groups) == len(self.ids) else enumerate(groups))
-        if missing := [id_ for id_ in self.ids if id_ not in groups]:
-            raise PathKernelError(f"There is no group for the example {missing[0]!r}. Give one for each of the ids.")
-        return [groups[id_] for id_ in self.ids]
-
-
-def one_query(queries: Queries) -> Callable[[int], Batch]:
-    return lambda row: to_device(one_example(queries.batch, row, queries.count), torch.device("cpu"))
+                sizes, columns = (sign * scores).topk(min(k, len(ids)))
+                for place, (size, column) in enumerate(zip(sizes.tolist(), columns.tolist(), strict=True), 1):
+                    if size > 0:
+                        found.append((row, direction, place, ids[column], sign * size))
+        return pd.DataFrame(found, columns=TOP_COLUMNS)
 
 
 def per_query(values: Tensor, columns: list[str] | pd.Index) -> pd.DataFrame:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pathkernel.core.memory import accumulated
+
 _SMALLEST_SCALE = 1e-4
 
 
@@ -15,7 +17,10 @@ class Scaled:
     values: Tensor
     scale: float = 1.0
 
-    def multiply(self, factor: float) -> None:
+    def multiply(self, factor: Tensor | float) -> None:
+        if isinstance(factor, Tensor):
+            self.values.mul_(factor)
+            return
         self.scale *= factor
         if not _SMALLEST_SCALE <= abs(self.scale) <= 1 / _SMALLEST_SCALE:
             self.values.mul_(self.scale)
@@ -32,9 +37,9 @@ class Scaled:
             self.values.add_(other.values, alpha=alpha * float(coefficient))
 
     def dot(self, tensor: Tensor) -> Tensor:
-        """``(Q,)`` products, in float64."""
+        """``(Q,)`` products."""
         rows = self.values.reshape(len(self.values), -1)
-        return (rows @ tensor.to_dense().to(rows).flatten()).double() * self.scale
+        return accumulated(rows @ tensor.to_dense().to(rows).flatten()) * self.scale
 
     def __getitem__(self, rows: slice) -> "Scaled":
         return Scaled(self.values[rows], self.scale)

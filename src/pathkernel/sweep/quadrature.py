@@ -1,4 +1,4 @@
-"""A step's mean gradient: the queries' gradients averaged over the straight line that the step took."""
+"""A step's mean gradient φ, equations (1) and (2) of docs/method.md."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,14 +8,14 @@ import torch
 from numpy.polynomial.legendre import leggauss
 from torch import Tensor
 
-from pathkernel.core.memory import bytes_in
+from pathkernel.core.memory import SHARED_CACHE, accumulated, accumulator_dtype, bytes_in, within_cache
+from pathkernel.core.queries import Queries
 from pathkernel.gradients import Dense, ExampleGradients, Gradient, widened
-from pathkernel.replay.queries import Queries
-from pathkernel.sweep.subspaces import StrayedError, Subspaces
+from pathkernel.replay.replica import Replica
+from pathkernel.sweep.subspaces import LeftSubspaceError, Subspaces
 from pathkernel.sweep.tape import Point, Tape
 
 _NOISE_INTERVAL = 32  # steps between estimates of the outputs' rounding error, which changes slowly
-_CACHED_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,14 @@ class MeanGradient:
     """φ for each query: ``gradients + closing * change``, so that ``φ · change`` is what the output did."""
 
     gradients: Mapping[str, Gradient]
-    change: Mapping[str, Tensor]  # for a confined parameter, a row for each query, which are written all at once
+    change: Mapping[str, Tensor]  # in a subspace, a row for each query, which are written all at once
     closing: Tensor
     refined: Mapping[int, Mapping[str, Tensor]]  # what splitting adds, by query
 
     def write(self, name: str, rows: slice, out: Tensor, base: Tensor | None = None) -> Tensor:
         """``out = φ[rows] + base``, for one parameter."""
-        closing, change = self.closing[rows].view(-1, *(1,) * (out.ndim - 1)).to(out.dtype), self.change[name]
+        closing = self.closing[rows].view(-1, *(1,) * (out.ndim - 1)).to(out.dtype)
+        change = self.change[name]
         if base is None:
             torch.mul(closing, change, out=out)
         else:
@@ -63,7 +64,7 @@ class _Midpoint:
     gradients: dict[str, Gradient]
     change: dict[str, Tensor]
     numbers: Tensor  # (5, Q): the output at both ends, φ · Δ, the gradient's share of rounding, and |Δ|²
-    strayed: list[Tensor]
+    outside: list[Tensor]  # for each subspace, whether a gradient has left it
     refined: dict[int, dict[str, Tensor]] = field(default_factory=dict)
 
 
@@ -71,20 +72,25 @@ class MeanGradients:
     """Gives each step's mean gradient, last step first, and keeps the account of what it could not attribute."""
 
     def __init__(
-        self, queries: Queries, routes: ExampleGradients, quadrature: Quadrature, subspaces: Subspaces
+        self,
+        replica: Replica,
+        queries: Queries,
+        steps: range,
+        routes: ExampleGradients,
+        quadrature: Quadrature,
+        subspaces: Subspaces,
     ) -> None:
+        self._replica, self._queries, self._steps, self._routes = replica, queries, steps, routes
         self._quadrature, self._subspaces = quadrature, subspaces
-        self._queries, self._routes, self._replica = queries, routes, queries.replica
-        self._known: tuple[Point, Tensor] | None = None
-        self._noise: Tensor | None = None
-        self._eps = max(torch.finfo(value.dtype).eps for value in self._replica.trained.values())
-        self.moved_by_buffers, self.closed, self.travelled, self._variation = (
-            torch.zeros(queries.count, dtype=torch.float64, device=self._replica.device) for _ in range(4)
-        )
+        self._known: tuple[Point, Tensor] | None = None  # the outputs at the start of the later step
+        self._sensitivity: Tensor | None = None  # of the outputs to a relative change in all weights
+        self._eps = max(torch.finfo(value.dtype).eps for value in replica.trained.values())
+        zeros = torch.zeros(4, queries.count, dtype=accumulator_dtype(replica.device), device=replica.device)
+        self.moved_by_buffers, self.closed, self.travelled, self._variation = zeros
 
     def backwards(self, tapes: Sequence[Tape], room: int) -> Iterator[tuple[Tape, MeanGradient]]:
         """Deciding what to split waits for the device, so it is done for as many steps as fit in ``room`` bytes."""
-        room = min(room, _CACHED_BYTES) if self._replica.device.type == "cpu" else room
+        room = within_cache(room, SHARED_CACHE // 2, self._replica.device)
         waiting = list(zip(tapes, self._buffers_moved(tapes), strict=True))
         while waiting:
             self._replica.evaluate()
@@ -96,46 +102,61 @@ class MeanGradients:
 
     def _midpoint(self, tape: Tape, buffers_moved: bool) -> _Midpoint:
         start, end = tape.before.parameters, tape.after.parameters
-        last = self._known[1] if self._known and self._known[0] is tape.after else self._output_at(tape.after)
-        self._known = tape.before, (first := self._output_at(tape.before))
-        if buffers_moved:
-            first = self._output_at(Point(start, tape.after.buffers))
-            self.moved_by_buffers += first.double() - self._known[1]
+        if self._known is not None and self._known[0] is tape.after:
+            last = self._known[1]
+        else:
+            last = self._output_at(tape.after)
+        first = self._output_at(tape.before)
+        self._known = tape.before, first
+        if buffers_moved:  # they move first, and stay fixed along the line
+            unmoved, first = first, self._output_at(Point(start, tape.after.buffers))
+            self.moved_by_buffers += accumulated(first) - unmoved
         gradients = self._gradients_at(self._queries, tape, 0.5)
-        if self._noise is None or tape.step % _NOISE_INTERVAL == 0:
-            squares = (each.squared_norms(widened(start[name]).square()) for name, each in gradients.items())
-            self._noise = sum(squares, torch.zeros_like(first)).sqrt()
-        gradients, strayed = self._subspaces.coordinates(gradients)
+        if self._sensitivity is None or tape.step % _NOISE_INTERVAL == 0:
+            squares = [each.squared_norms(widened(start[name]).square()) for name, each in gradients.items()]
+            self._sensitivity = sum(squares, torch.zeros_like(first)).sqrt()
+        gradients, outside = self._subspaces.coordinates(gradients)
         change = self._subspaces.project({name: widened(end[name]) - widened(start[name]) for name in start})
-        along, length = self._subspaces.dot(gradients, change), self._subspaces.squared_norms(change)
-        return _Midpoint(tape, gradients, change, torch.stack([first, last, along, self._noise, length]), strayed)
+        along = self._subspaces.dot(gradients, change)
+        length = self._subspaces.squared_norms(change)
+        return _Midpoint(tape, gradients, change, torch.stack([first, last, along, self._sensitivity, length]), outside)
 
     def _closings(self, window: Sequence[_Midpoint]) -> Tensor:
-        """Splits the steps that need it. Returns the multiple of Δ that closes each defect, ``(steps, Q)``."""
-        first, last, along, noise, length = torch.stack([each.numbers for each in window], 1).double()
-        if (strayed := [flag for each in window for flag in each.strayed]) and torch.stack(strayed).any():
-            raise StrayedError
+        """Splits the steps that need it. Returns ``r / |Δ|²`` of equation (2), ``(steps, Q)``."""
+        outside = [flag for each in window for flag in each.outside]
+        if outside and torch.stack(outside).any():
+            raise LeftSubspaceError
+        first, last, along, sensitivity, length = accumulated(torch.stack([each.numbers for each in window], 1))
+        moved = last - first
+        rounding = 4 * self._eps * (sensitivity + first.abs() + last.abs())
+        allowed = self._quadrature.tolerance * self._expected_movement(window[0].tape.step, moved) + 10 * rounding
+        defects = self._refined(window, moved - along, allowed)
         # Closing a defect that is only rounding would divide noise by a step that may be as small.
-        noise = 4 * self._eps * (noise + first.abs() + last.abs())
-        moved, steps = last - first, self._replica.recording.steps
+        defects = torch.where(defects.abs() > rounding, defects, 0)
+        self.travelled += moved.abs().sum(0)
+        self.closed += defects.abs().sum(0)
+        return torch.where(length > 0, defects / length, 0)
+
+    def _expected_movement(self, latest: int, moved: Tensor) -> Tensor:
+        """The root of the outputs' summed squared changes over all steps, estimated from the steps so far."""
         variation = self._variation + moved.square().cumsum(0)
-        later = steps - window[0].tape.step + torch.arange(len(window), device=moved.device)
-        allowed = self._quadrature.tolerance * (variation * steps / later[:, None]).sqrt() + 10 * noise
-        midpoint_defects = moved - along
+        self._variation = variation[-1]
+        seen = self._steps.stop - latest + torch.arange(len(moved), device=moved.device)
+        return (variation * len(self._steps) / seen[:, None]).sqrt()
+
+    def _refined(self, window: Sequence[_Midpoint], midpoint_defects: Tensor, allowed: Tensor) -> Tensor:
+        """The defects that are left, once those above ``allowed`` have been integrated again with more points."""
         defects = midpoint_defects.clone()
         for points in self._quadrature.points:
-            if not len(rough := (defects.abs() > allowed).nonzero()):
+            rough = (defects.abs() > allowed).nonzero()
+            if not len(rough):
                 break
             for place, pairs in groupby(rough.tolist(), lambda pair: pair[0]):
                 rows = [row for _, row in pairs]
                 index, rough = rough[: len(rows), 1], rough[len(rows) :]
                 added = self._split(window[place], rows, index, points)
                 defects[place, index] = midpoint_defects[place, index] - added
-        defects = torch.where(defects.abs() > noise, defects, 0)
-        self._variation = variation[-1]
-        self.travelled += moved.abs().sum(0)
-        self.closed += defects.abs().sum(0)
-        return torch.where(length > 0, defects / length, 0)
+        return defects
 
     def _split(self, step: _Midpoint, rows: list[int], index: Tensor, points: int) -> Tensor:
         """Notes the mean gradient by that many Gauss points, less the midpoint's. Returns what that adds to φ · Δ.
@@ -145,24 +166,23 @@ class MeanGradients:
         queries, subspaces = self._queries[rows], self._subspaces.take(index)
         change = {name: each[index] if name in subspaces else each for name, each in step.change.items()}
         sums = {name: each.new_zeros(len(rows), *subspaces.shapes[name]) for name, each in change.items()}
-        own = -1.0
+        midpoint_weight = -1.0
         self._replica.flat.set_buffers(step.tape.after.buffers)
         for node, weight in zip(*leggauss(points), strict=True):
             if node == 0:
-                own += weight / 2
+                midpoint_weight += weight / 2
                 continue
             gradients, _ = subspaces.coordinates(self._gradients_at(queries, step.tape, (node + 1) / 2))
             for name, each in gradients.items():
                 each.add_to(sums[name], alpha=weight / 2)
         for place, row in enumerate(rows):
             for name, each in step.gradients.items():
-                each.add_to(sums[name][place : place + 1], slice(row, row + 1), own)
+                each.add_to(sums[name][place : place + 1], slice(row, row + 1), midpoint_weight)
             step.refined[row] = {name: values[place] for name, values in sums.items()}
         return subspaces.dot({name: Dense(values) for name, values in sums.items()}, change)
 
     def _output_at(self, point: Point) -> Tensor:
-        self._replica.flat.set_parameters(point.parameters)
-        self._replica.flat.set_buffers(point.buffers)
+        point.put_into(self._replica)
         return self._queries().detach().clone()  # it may be a view of a weight
 
     def _gradients_at(self, queries: Queries, tape: Tape, fraction: float) -> dict[str, Gradient]:

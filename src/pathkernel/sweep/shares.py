@@ -1,4 +1,4 @@
-"""The optimizer's filter run backwards: how much each gradient's share of the weights moved each query."""
+"""The sweep of shares, equation (4) of docs/method.md: how far each gradient's share of the weights moved a query."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -8,112 +8,83 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pathkernel.core.memory import bytes_in
+from pathkernel.core.memory import accumulated, bytes_in
+from pathkernel.core.queries import Queries
 from pathkernel.gradients import Dense, ExampleGradients, Gradient, Products
 from pathkernel.gradients.graph import cancelled_biases
 from pathkernel.optimizers import Filter
-from pathkernel.replay.queries import Queries
-from pathkernel.replay.replica import Move
+from pathkernel.replay.replica import Move, Replica
 from pathkernel.sweep.adjoint import Scaled
-from pathkernel.sweep.backward import Plan, Sweep
+from pathkernel.sweep.backward import Sweep
 from pathkernel.sweep.blocks import in_blocks
+from pathkernel.sweep.filters import FilterAdjoint
+from pathkernel.sweep.plan import Plan
 from pathkernel.sweep.quadrature import DEFAULT, MeanGradient, MeanGradients, Quadrature
-from pathkernel.sweep.subspaces import StrayedError, Subspaces, confined_parameters
+from pathkernel.sweep.subspaces import LeftSubspaceError, Subspaces, parameters_with_subspaces
 from pathkernel.sweep.tape import BackwardPass, Tape
 
-_COPIES = 3  # ψ, u and the φ of a split step
+_COPIES = 3  # of the parameters for each query: ψ, u and the φ of a split step
 
 
 @dataclass(frozen=True)
 class Question:
-    """Queries, with how to take them through sweeps of shares."""
+    """Queries about some steps of a run, with how to take them through sweeps of shares."""
 
+    replica: Replica
     queries: Queries
-    confined: Collection[str]
+    steps: range
+    in_subspaces: Collection[str]  # the parameters whose adjoints are held as coordinates
     plan: Plan
 
     @staticmethod
-    def of(queries: Queries, budget: int, result_bytes: int = 0) -> "Question":
+    def of(
+        replica: Replica, queries: Queries, budget: int, *, steps: range | None = None, result_bytes: int = 0
+    ) -> "Question":
         """``result_bytes`` is what a sweep gathers for each query."""
-        replica, graph, confined = queries.replica, queries.check(), confined_parameters(queries)
-        # A confined parameter is held in full only for a moment, by the general route.
-        held = sum(bytes_in([each]) * (1 if name in confined else _COPIES) for name, each in replica.trained.items())
-        plan = Plan.make(replica, budget, queries.count, held + graph + result_bytes, layerwise=True)
-        return Question(queries, confined, plan)
+        in_subspaces = parameters_with_subspaces(replica, queries)
+        query_bytes = queries.graph_bytes + result_bytes
+        for name, parameter in replica.trained.items():
+            # An adjoint in a subspace is held in full only for a moment, by the general route.
+            query_bytes += bytes_in([parameter]) * (1 if name in in_subspaces else _COPIES)
+        plan = Plan.make(replica, budget, queries.count, query_bytes, layerwise=True)
+        return Question(replica, queries, steps or range(replica.recording.steps), in_subspaces, plan)
 
-    def answer(self, description: str, start: Callable[[Queries, Collection[str]], "ShareSweep"]) -> dict[str, Tensor]:
-        """The results of the sweeps that ``start(block, confined)`` makes, for all queries."""
+    def answer(self, description: str, start: Callable[["Question"], "ShareSweep"]) -> dict[str, Tensor]:
+        """The results, for all queries, of the sweeps that ``start`` makes for blocks of them."""
 
-        def sweep(block: Queries, confined: Collection[str], advance: Callable[[], None]) -> dict[str, Tensor]:
-            (made := start(block, confined)).run(self.plan, advance)
+        def sweep(question: Question, advance: Callable[[], None]) -> dict[str, Tensor]:
+            made = start(question)
+            made.run(self.plan, advance)
             return made.results()
 
         def work(block: Queries, advance: Callable[[], None]) -> dict[str, Tensor]:
-            with suppress(StrayedError):
-                return sweep(block, self.confined, advance)
-            parts = [sweep(block[rows], (), advance) for rows in block.blocks(max(1, self.plan.queries // _COPIES))]
+            with suppress(LeftSubspaceError):
+                return sweep(replace(self, queries=block), advance)
+            smaller = block.blocks(max(1, self.plan.queries // _COPIES))
+            parts = [sweep(replace(self, queries=block[rows], in_subspaces=()), advance) for rows in smaller]
             return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
-        return in_blocks(description, self.queries, self.plan, work)
+        return in_blocks(description, self.replica, self.queries, self.steps, self.plan, work)
 
 
 class ShareSweep(Sweep):
-    """In the method's notation, ``_weights`` is ψ and ``momenta`` is u. Subclasses take the examples' scores."""
+    """In the method's notation, ``_weights`` is ψ and ``filters`` hold u. Subclasses take the examples' scores."""
 
-    def __init__(
-        self, queries: Queries, confined: Collection[str], *, fast: bool = True, quadrature: Quadrature = DEFAULT
-    ) -> None:
-        super().__init__(queries.replica, queries.count)
-        self.queries, self._products = queries, Products()
-        self._subspaces = Subspaces.of(queries, confined)
+    def __init__(self, question: Question, *, fast: bool = True, quadrature: Quadrature = DEFAULT) -> None:
+        replica, queries = question.replica, question.queries
+        super().__init__(replica, queries.count, question.steps)
+        self.queries = queries
+        self._subspaces = Subspaces.of(replica, queries, question.in_subspaces)
         self.shapes = self._subspaces.shapes
         self.routes = ExampleGradients(self.parameters, fast=fast)
-        self.lines = MeanGradients(queries, ExampleGradients(self.parameters, fast=fast), quadrature, self._subspaces)
-        self.regularization = torch.zeros_like(self.lines.closed)
+        self._products = Products()
+        query_routes = ExampleGradients(self.parameters, fast=fast)
+        self.means = MeanGradients(replica, queries, self.steps, query_routes, quadrature, self._subspaces)
+        self.regularization = self.accumulator(self.count)
+        self.unattributed = self.accumulator(self.count)
         self._weights: dict[str, Tensor] = {}
         self._scratch: dict[tuple[tuple[int, ...], int, torch.dtype], Tensor] = {}
-        self._mean: MeanGradient
-
-    @staticmethod
-    def keep(move: Move) -> Filter:
-        return replace(move.filter(), scaling={})
-
-    def enter(self, stretch: Sequence[Tape], plan: Plan) -> Iterator[Tape]:
-        self._products.doubt()
-        for tape, mean in self.lines.backwards(stretch, plan.spare):
-            self._mean = mean
-            yield tape
-        del self._mean
-
-    def group_size(self, name: str) -> int:
-        return self.count if name in self._subspaces else super().group_size(name)
-
-    def update(self, optimizer: int, name: str, kept: Filter) -> Scaled:
-        kept, weights = self._subspaces.restrict(name, kept), self._weights.get(name)
-        if weights is None and (kept.decay or kept.penalty):
-            weights = self._weights[name] = self.zeros_for(name)
-        if (kind := (self.shapes[name], self.group_size(name), self.parameters[name].dtype)) not in self._scratch:
-            self._scratch[kind] = self.zeros_for(name, self.group_size(name))
-        scratch = self._scratch[kind]
-
-        def totals(rows: slice) -> Scaled:
-            base = None if weights is None else weights[rows]
-            return Scaled(self._mean.write(name, rows, scratch[: self.count - rows.start], base))
-
-        def decay(rows: slice, total: Scaled, *_: object) -> None:
-            if weights is not None:
-                Scaled(weights[rows]).add(total, alpha=-kept.decay)
-
-        adjoint = self.undo_filter(optimizer, name, kept, totals, decay)
-        if weights is not None:
-            Scaled(weights).add(adjoint, alpha=kept.penalty)
-        return adjoint.times(kept.sign)
-
-    def taught(self, tape: Tape, entry: BackwardPass) -> None:
-        if entry.forward.ids is None:
-            self.regularization += self._penalty_share(tape, entry)
-        else:
-            self.score(tape, entry)
+        self._mean: MeanGradient  # φ of the step that is being undone
 
     @abstractmethod
     def score(self, tape: Tape, entry: BackwardPass) -> None:
@@ -123,49 +94,106 @@ class ShareSweep(Sweep):
     def results(self) -> dict[str, Tensor]:
         """Once the sweep has ended: tensors with a row for each query."""
 
-    def layerwise_scores(self, gradients: Mapping[str, Gradient]) -> dict[str, Tensor]:
-        """The ``(Q, B)`` scores that came through each parameter."""
-        pairs = ((name, self.gradient_adjoints[name]) for name in self.listening(gradients))
-        return {name: self._subspaces.products(name, u.values, gradients[name]) * u.scale for name, u in pairs}
+    @staticmethod
+    def keep(move: Move) -> Filter:
+        return replace(move.filter(), scaling={})
 
-    def listening(self, names: Iterable[str]) -> list[str]:
+    def enter(self, stretch: Sequence[Tape], plan: Plan) -> Iterator[Tape]:
+        self._products = Products()  # so that the general route is checked again in each stretch
+        for tape, mean in self.means.backwards(stretch, plan.spare):
+            self._mean = mean
+            yield tape
+        del self._mean
+
+    def run(self, plan: Plan, advance: Callable[[], None]) -> None:
+        super().run(plan, advance)
+        self._book_the_start()
+
+    def group_size(self, name: str) -> int:
+        return self.count if name in self._subspaces else super().group_size(name)
+
+    def undo_update(self, name: str, kept: Filter, filter_: FilterAdjoint) -> Scaled:
+        step = self._subspaces.restrict(name, kept)
+        if name not in self._weights and (step.decay or step.penalty):
+            self._weights[name] = self.zeros_for(name)
+        weights = self._weights.get(name)
+        filter_.begin(step)
+        for rows in self.groups(name):
+            change = self._adjoint_of_change(name, rows)  # e = φ + ψ
+            filter_.undo(rows, change)  # u = β u − η P e
+            if weights is not None:
+                Scaled(weights[rows]).add(change, alpha=-step.decay)  # ψ = ψ − η λ e
+            if step.offset is not None:
+                self.unattributed[rows] += self._dot(name, change, step.offset)
+        if weights is not None:
+            Scaled(weights).add(filter_.direction, alpha=step.penalty)  # a coupled decay
+        return filter_.direction.times(step.sign)
+
+    def undo_backward(self, tape: Tape, entry: BackwardPass) -> None:
+        if entry.forward.ids is not None:
+            self.score(tape, entry)
+            return
+        penalty = self.forward_again(tape, entry)
+        for share in self.total_scores(penalty, entry.weights, self.with_adjoints(self.unfrozen())).values():
+            self.regularization += share
+
+    def with_adjoints(self, names: Iterable[str]) -> list[str]:
         """Those of ``names`` whose gradient went into an update."""
         return [name for name in names if name in self.gradient_adjoints]
+
+    def layerwise_scores(self, gradients: Mapping[str, Gradient]) -> dict[str, Tensor]:
+        """The ``(Q, B)`` scores that came through each parameter."""
+        scores = {}
+        for name in self.with_adjoints(gradients):
+            adjoint = self.gradient_adjoints[name]
+            scores[name] = self._subspaces.products(name, adjoint.values, gradients[name]) * adjoint.scale
+        return scores
 
     def total_scores(self, values: Tensor, weights: Tensor, names: list[str]) -> dict[str, Tensor]:
         """The ``(Q,)`` scores of all ``values`` together, through each parameter."""
         inputs = [self.parameters[name] for name in names]
-        found = zip(names, torch.autograd.grad(values, inputs, weights, True, allow_unused=True), strict=True)
-        return {name: self._dot(name, self.gradient_adjoints[name], each) for name, each in found if each is not None}
+        gradients = torch.autograd.grad(values, inputs, weights, retain_graph=True, allow_unused=True) if names else ()
+        scores = {}
+        for name, gradient in zip(names, gradients, strict=True):
+            if gradient is not None:
+                scores[name] = self._dot(name, self.gradient_adjoints[name], gradient)
+        return scores
 
     def general_scores(self, values: Tensor, weights: Tensor, names: list[str]) -> Tensor:
+        """The ``(Q, B)`` scores that came through all of those parameters, by the general route."""
         cancelled = cancelled_biases(values)
-        if not (names := [name for name in names if id(self.parameters[name]) not in cancelled]):
-            return self.regularization.new_zeros(self.count, len(values))
+        names = [name for name in names if id(self.parameters[name]) not in cancelled]
+        if not names:
+            return self.accumulator(self.count, len(values))
         directions = [self._subspaces.expand(name, self.gradient_adjoints[name].tensor()) for name in names]
         return self._products(values, weights, [self.parameters[name] for name in names], directions)
 
-    def from_the_start(self) -> tuple[Tensor, Tensor]:
-        """Once the sweep has ended: what decay took from the initial weights, and what earlier momentum added."""
-        start = self.replica.recording.checkpoint(0)
-        decayed, inherited = torch.zeros_like(self.regularization), torch.zeros_like(self.regularization)
+    def _adjoint_of_change(self, name: str, rows: slice) -> Scaled:
+        """φ + ψ, in memory that the next call reuses."""
+        size = self.group_size(name)
+        kind = self.shapes[name], size, self.parameters[name].dtype
+        if kind not in self._scratch:
+            self._scratch[kind] = self.zeros_for(name, size)
+        out = self._scratch[kind][: rows.stop - rows.start]
+        weights = self._weights[name][rows] if name in self._weights else None
+        return Scaled(self._mean.write(name, rows, out, weights))
+
+    def _book_the_start(self) -> None:
+        """What decay took from the weights that the steps began with, and what earlier gradients added."""
+        self.replica.seek(self.steps.start)
+        start = self.replica.state()
         for name, adjoint in self._weights.items():
-            decayed += self._dot(name, Scaled(adjoint), start.parameters[name])
-        for (optimizer, name, buffer), (momentum, beta) in self.momenta.items():
-            if (held := start.optimizers[optimizer].get(name, {}).get(buffer)) is not None:
-                inherited += self._dot(name, momentum.times(beta), held)
-        for name in self.gradient_adjoints.keys() & start.gradients.keys():
-            inherited += self._dot(name, self.gradient_adjoints[name], start.gradients[name])
-        return decayed, inherited
+            self.regularization += self._dot(name, Scaled(adjoint), start.parameters[name])
+        for (optimizer, name), filter_ in self.filters.items():
+            momentum = start.optimizers[optimizer].get(name, {}).get(filter_.buffer or "")
+            if momentum is not None:
+                self.unattributed += self._dot(name, filter_.earlier_momentum(), momentum)
+        for name in self.with_adjoints(start.gradients):
+            self.unattributed += self._dot(name, self.gradient_adjoints[name], start.gradients[name])
+        self.unattributed += self.means.moved_by_buffers
 
     def _dot(self, name: str, adjoint: Scaled, tensor: Tensor) -> Tensor:
         if name not in self._subspaces:
             return adjoint.dot(tensor)
         projected = self._subspaces.project({name: tensor.to_dense().to(adjoint.values)})
-        return self._subspaces.dot({name: Dense(adjoint.values)}, projected).double() * adjoint.scale
-
-    def _penalty_share(self, tape: Tape, entry: BackwardPass) -> Tensor:
-        penalty = self.forward_again(tape, entry)
-        names = [name for name in self.gradient_adjoints if self.parameters[name].requires_grad]
-        shares = self.total_scores(penalty, entry.weights, names).values() if names else ()
-        return sum(shares, torch.zeros_like(self.regularization))
+        return accumulated(self._subspaces.dot({name: Dense(adjoint.values)}, projected)) * adjoint.scale

@@ -1,65 +1,102 @@
-"""Measures whether a run's exact derivative can be trusted."""
+"""Measures how a run responds to a change in its examples: how noisily, and how far in proportion."""
+
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from pathkernel.core.asking import ask
 from pathkernel.core.ids import Id
+from pathkernel.core.memory import SHARED_CACHE
 from pathkernel.core.progress import progress
-from pathkernel.replay.queries import Queries
+from pathkernel.core.queries import Queries
+from pathkernel.optimizers import MOST_RATE, rate_cap
 from pathkernel.replay.replica import Move, Replica
 from pathkernel.replay.retraining import retrain
+from pathkernel.results.verification import NUDGE
+from pathkernel.store.memo import Memo
 from pathkernel.sweep.derivative import CurvatureName
-from pathkernel.sweep.scaling import MOST_RATE, damping
-from pathkernel.sweep.tape import Moved, TapeRecorder
+from pathkernel.sweep.tape import TapeRecorder, Updated
 
-MOST_BEND = 0.4  # on MLPs, GELU with momentum gave 0.16, and ReLU or AdamW gave over 0.8
+MOST_NONLINEARITY = 0.4  # on MLPs, GELU with momentum gave 0.16, and ReLU or AdamW gave over 0.8
 MOST_SPIKE = 100
 _DROPPED, _BATCHES = 0.01, 4
 
 
-def choose_curvature(replica: Replica) -> tuple[CurvatureName, str]:
-    """The curvature for this run, whatever the queries, and the reason.
+class Stability:
+    """Retrains with 1% of the examples reweighted, and watches the losses of other examples.
 
-    The exact derivative is the best forecast where retraining responds in proportion. Where chaos or kinks bend the
-    response, it follows disturbances that grow without bound while the real change levels off. The Gauss-Newton
-    matrix has no negative curvature, so it lacks that growth.
+    The figures hold whatever the queries, so they are measured once and kept with the run.
     """
-    if (spike := largest_spike(replica)) > MOST_SPIKE:
-        return "gauss-newton", f"because the optimizer's first step gives some weights {spike:.0f} times the usual rate"
-    bend = response_bend(replica)
-    finding = f"because retraining departs by {bend:.0%} from a response in proportion"
-    return "exact" if bend <= MOST_BEND else "gauss-newton", finding
 
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._memo = Memo(replica.recording)
+        self._losses: dict[float, Tensor] = {}  # by the weight of the chosen examples
 
-def largest_spike(replica: Replica) -> float:
-    """The exact derivative follows such a rate, although the step is bounded. Trial retrainings cannot show that."""
+    def noise(self) -> float:
+        """How far a nudge moves the losses beyond its due, as a share of how far dropping moves them."""
+        return self._memo.figure("noise", lambda: self._departure(1 - NUDGE))
 
-    def spike(move: Move) -> float:
-        factor = damping(move.filter(), move.gradient)
-        return 1.0 if factor is None else float(MOST_RATE / torch.where(move.gradient != 0, factor, 1).min())
+    def curvature(self) -> tuple[CurvatureName, str]:
+        """The curvature for this run, and the reason.
 
-    replica.seek(0)
-    (tape,) = TapeRecorder(replica, spike, None).run(1)
-    return max((size for entry in tape.entries if isinstance(entry, Moved) for size in entry.kept.values()), default=1)
+        The exact derivative is the best forecast where retraining responds in proportion. Where chaos or kinks bend
+        the response, it follows disturbances that grow without bound while the real change levels off. The
+        Gauss-Newton matrix has no negative curvature, so it lacks that growth.
+        """
+        spike = self._memo.figure("spike", self._largest_spike)
+        if spike > MOST_SPIKE:
+            reason = f"because the optimizer's first step gives some weights {spike:.0f} times the usual rate"
+            return "gauss-newton", reason
+        nonlinearity = self._memo.figure("nonlinearity", lambda: 2 * self._departure(0.5))
+        reason = f"because retraining departs by {nonlinearity:.0%} from a response in proportion"
+        return "exact" if nonlinearity <= MOST_NONLINEARITY else "gauss-newton", reason
 
+    def _departure(self, weight: float) -> float:
+        """How far the response to that weight is from its share of the response to dropping, relative to the latter."""
+        recorded = self._losses_with(1.0)
+        dropping = self._losses_with(0.0) - recorded
+        excess = self._losses_with(weight) - recorded - (1 - weight) * dropping
+        finite = excess.isfinite()
+        return float((excess[finite].norm() / dropping[finite].norm()).nan_to_num(posinf=1))
 
-def response_bend(replica: Replica) -> float:
-    """How far dropping some examples is from twice the change of halving their weight, in other examples' losses."""
-    recording, ids = replica.recording, replica.recording.ids
-    order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))
-    drop = [ids[column] for column in order[: max(1, int(_DROPPED * len(ids)))].tolist()]
-    places = recording.first_passes[:_BATCHES]
-    forwards = [recording.forwards(step)[number] for step, number in places]
-    batches = [Queries.of(replica, forward.batch(), None) for forward in forwards]
-    others = torch.tensor([id_ not in drop or len(ids) == 1 for forward in forwards for id_ in forward.ids or ()])
-    with progress("Choosing the curvature", 3 * recording.steps) as advance:
+    def _losses_with(self, weight: float) -> Tensor:
+        if weight not in self._losses:
+            batches, others = self._watched
+            weights = {} if weight == 1 else dict.fromkeys(self._chosen, weight)
+            with progress("Measuring how the run responds", self._replica.recording.steps) as advance:
+                retrain(self._replica, weights, advance)
+            self._replica.evaluate()
+            self._losses[weight] = torch.cat([batch.values() for batch in batches]).cpu().double()[others]
+        return self._losses[weight]
 
-        def outputs(dropped: list[Id], weight: float) -> Tensor:
-            retrain(replica, dropped, advance, weight)
-            replica.evaluate()
-            return torch.cat([batch.values() for batch in batches]).double().cpu()[others]
+    @cached_property
+    def _chosen(self) -> set[Id]:
+        ids = self._replica.recording.ids
+        order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))
+        count = max(1, int(_DROPPED * len(ids)))
+        return {ids[column] for column in order[:count].tolist()}
 
-        recorded = outputs([], 1.0)
-        whole, half = outputs(drop, 0.0) - recorded, outputs(drop, 0.5) - recorded
-    finite = (whole - 2 * half).isfinite()
-    return float(((whole - 2 * half)[finite].norm() / whole[finite].norm()).nan_to_num())
+    @cached_property
+    def _watched(self) -> tuple[list[Queries], Tensor]:
+        """The first batches, and which of their rows are not among the chosen examples."""
+        replica, recording = self._replica, self._replica.recording
+        forwards = [recording.forwards(step)[number] for step, number in recording.first_passes[:_BATCHES]]
+        replica.seek(recording.steps)
+        replica.evaluate()
+        batches = [ask(replica, forward.batch(), None, SHARED_CACHE) for forward in forwards]
+        others = torch.tensor([id_ not in self._chosen for forward in forwards for id_ in forward.ids or ()])
+        return batches, others if others.any() else ~others
+
+    def _largest_spike(self) -> float:
+        """The exact derivative follows such a rate, although the step is bounded. Retraining cannot show that."""
+
+        def spike(move: Move) -> float:
+            cap = rate_cap(move.filter(), move.gradient)
+            return 1.0 if cap is None else float(MOST_RATE / torch.where(move.gradient != 0, cap, 1).min())
+
+        self._replica.seek(0)
+        (tape,) = TapeRecorder(self._replica, spike, None).run(1)
+        updates = [entry for entry in tape.entries if isinstance(entry, Updated)]
+        return max((size for update in updates for size in update.kept.values()), default=1.0)

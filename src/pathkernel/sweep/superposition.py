@@ -1,6 +1,7 @@
 """Some examples' share of the final weights: the optimizer's filter run forwards on their gradients alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -41,7 +42,8 @@ class _Share(Observer):
                 for move in self._replica.moves(event):
                     share, key = self.weights[move.name], (move.optimizer, move.name)
                     gradient = self._gradients.get(move.name, torch.zeros_like(share))
-                    step, self._momenta[key] = move.filter().step(share, gradient, self._momenta.get(key))
+                    linear = replace(move.filter(), offset=None)
+                    step, self._momenta[key] = linear.step(share, gradient, self._momenta.get(key))
                     share += step
 
     def _scale(self, indices: Sequence[int], factor: Tensor | float | None) -> None:

@@ -4,21 +4,24 @@ import math
 import shutil
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pathkernel.core.memory import bytes_in
-from pathkernel.core.models import State, clone
+from pathkernel.core.models import clone
 from pathkernel.gradients import ExampleGradients, Layerwise
 from pathkernel.replay.replica import Move, Observer, Pass, Replica
-from pathkernel.store.events import Clear, Clip, Event, Forward, Scale, Update
+from pathkernel.store.events import Backward, Clear, Clip, Event, Forward, Scale, Update
 from pathkernel.store.folder import Folder
+
+_CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,13 @@ class Point:
     parameters: dict[str, Tensor]
     buffers: dict[str, Tensor]
 
+    def put_into(self, replica: Replica) -> None:
+        replica.flat.set_parameters(self.parameters)
+        replica.flat.set_buffers(self.buffers)
+
 
 @dataclass(frozen=True)
 class ForwardPass:
-    """A forward pass."""
-
     forward: Forward
     buffers: dict[str, Tensor]  # as it found them
 
@@ -43,6 +48,7 @@ class BackwardPass(ForwardPass):
 
     weights: Tensor
     layerwise: Layerwise | None
+    loss_scale: float  # a power of two that brings the weights' sum down to about 1, where GradScaler has raised it
 
 
 @dataclass
@@ -55,16 +61,24 @@ class Clipped:
         self.factor = float(factor)
         self.gradients = self.gradients if self.factor < 1 else {}
 
+    def factor_gradient(self) -> dict[str, Tensor]:
+        """The derivative of the factor by each gradient."""
+        gradients = {name: gradient.clone().requires_grad_() for name, gradient in self.gradients.items()}
+        order = self.event.norm_type
+        norms = torch.stack([torch.linalg.vector_norm(gradient, order) for gradient in gradients.values()])
+        factor = self.event.max_norm / (norms.norm(order) + _CLIP_EPS)
+        return dict(zip(gradients, torch.autograd.grad(factor, list(gradients.values())), strict=True))
+
 
 @dataclass(frozen=True)
-class Moved:
+class Updated:
     """One optimizer's update: for each parameter, what the sweep chose to keep of it."""
 
     optimizer: int
     kept: dict[str, Any]
 
 
-Entry = ForwardPass | BackwardPass | Clipped | Moved | Clear | Scale
+Entry = ForwardPass | BackwardPass | Clipped | Updated | Clear | Scale
 
 
 @dataclass(frozen=True)
@@ -76,9 +90,11 @@ class Tape:
 
     def nbytes(self, copies: int) -> int:
         """An estimate, where the step holds that many tensors of each parameter's size."""
-        layerwise = (entry.layerwise for entry in self.entries if isinstance(entry, BackwardPass) and entry.layerwise)
-        factors = (tensor for each in layerwise for found in each.gradients.values() for tensor in found.tensors())
-        return copies * bytes_in(self.before.parameters.values()) + bytes_in([*self.before.buffers.values(), *factors])
+        size = copies * bytes_in(self.before.parameters.values()) + bytes_in(self.before.buffers.values())
+        for entry in self.entries:
+            if isinstance(entry, BackwardPass) and entry.layerwise is not None:
+                size += sum(bytes_in(gradient.tensors()) for gradient in entry.layerwise.gradients.values())
+        return size
 
 
 @dataclass
@@ -92,16 +108,20 @@ class TapeRecorder(Observer):
     _tapes: list[Tape] = field(default_factory=list)
     _entries: list[Entry] = field(default_factory=list)
     _buffers: dict[int, dict[str, Tensor]] = field(default_factory=dict)
+    _loss_scale: float = 1.0
 
     def run(self, stop: int) -> list[Tape]:
         """Replays up to ``stop``. The list is emptied by the next call."""
-        spent, self._tapes, before = self._tapes, [], self._point()
+        spent, self._tapes = self._tapes, []
+        before = self._point()
         with self.replica.reads:
-            while (step := self.replica.position) < stop:
+            for step in range(self.replica.position, stop):
                 del spent[-1:]  # one at a time, so that the allocator reuses the memory instead of giving it back
                 self._entries, self._buffers = [], {}
                 self.replica.play(self)
-                self._tapes.append(Tape(step, before, before := self._point(), self._entries))
+                after = self._point()
+                self._tapes.append(Tape(step, before, after, self._entries))
+                before = after
         spent.clear()
         return self._tapes
 
@@ -110,15 +130,13 @@ class TapeRecorder(Observer):
             case Forward():
                 self._buffers[id(event)] = self.replica.flat.copy_buffers()
                 self._entries.append(ForwardPass(event, self._buffers[id(event)]))
+            case Backward():
+                self._loss_scale = _loss_scale(event)
             case Clip():
-                gradients = self.replica.gradients_of(event.parameters)
-                wanted = gradients if self.routes is None else {}
-                self._entries.append(entry := Clipped(event, {name: clone(g).to_dense() for name, g in wanted.items()}))
-                self.replica.reads.later(clip_factor(event, gradients).to(self.replica.device)[None], entry.set_factor)
+                self._entries.append(self._clipped(event))
             case Update():
-                self._entries.append(
-                    Moved(event.optimizer, {move.name: self.keep(move) for move in self.replica.moves(event)})
-                )
+                kept = {move.name: self.keep(move) for move in self.replica.moves(event)}
+                self._entries.append(Updated(event.optimizer, kept))
             case Clear() | Scale():
                 self._entries.append(event)
 
@@ -127,23 +145,40 @@ class TapeRecorder(Observer):
         for each in passes:
             layerwise = None
             if self.routes is not None and each.forward.ids is not None:
+                # A lone pass gives the step's own gradient in the same backward pass.
                 found = self.routes.layerwise(each.losses, each.weights, parameters if len(passes) == 1 else ())
-                layerwise, totals = Layerwise(found.gradients, found.rest, ()), found.totals
-            self._entries.append(BackwardPass(each.forward, self._buffers[id(each.forward)], each.weights, layerwise))
+                layerwise, totals = replace(found, totals=()), found.totals
+            buffers = self._buffers[id(each.forward)]
+            self._entries.append(BackwardPass(each.forward, buffers, each.weights, layerwise, self._loss_scale))
         return totals or super().gradients(passes, parameters)
+
+    def _clipped(self, event: Clip) -> Clipped:
+        gradients = self.replica.gradients_of(event.parameters)
+        entry = Clipped(event, {})
+        if self.routes is None:
+            entry.gradients = {name: clone(gradient).to_dense() for name, gradient in gradients.items()}
+        factor = clip_factor(event, gradients).to(self.replica.device)
+        self.replica.reads.later(factor[None], entry.set_factor)
+        return entry
 
     def _point(self) -> Point:
         flat = self.replica.flat
         return Point(flat.copy_parameters(self.replica.recording.trained), flat.copy_buffers())
 
 
+def _loss_scale(event: Backward) -> float:
+    """Recorded weights are on the CPU, so this does not wait for the device."""
+    total = max(float(weights.abs().sum()) for weights in event.weights)
+    return 2.0 ** math.floor(math.log2(total)) if 2 <= total < math.inf else 1.0
+
+
 def clip_factor(event: Clip, gradients: dict[str, Tensor]) -> Tensor:
     norm = nn.utils.get_total_norm(list(gradients.values()), event.norm_type)
-    return (event.max_norm / (norm + 1e-6)).nan_to_num(1.0).clamp(max=1)
+    return (event.max_norm / (norm + _CLIP_EPS)).nan_to_num(1.0).clamp(max=1)
 
 
-def backwards(recorder: TapeRecorder, *, tapes: int, snapshots: int, spill: bool) -> Iterator[list[Tape]]:
-    """The run's tapes in stretches, the last stretch first, holding at most that many tapes and snapshots at a time.
+def backwards(recorder: TapeRecorder, steps: range, *, tapes: int, snapshots: int, spill: bool) -> Iterator[list[Tape]]:
+    """The tapes of ``steps`` in stretches, last first, holding at most that many tapes and snapshots at a time.
 
     The consumer may move the replica: each replay starts from a checkpoint or a snapshot. With ``spill``, snapshots
     are kept in temporary files.
@@ -157,35 +192,36 @@ def backwards(recorder: TapeRecorder, *, tapes: int, snapshots: int, spill: bool
             cuts = [start + (end - start) * piece // pieces for piece in range(1, pieces)]
             go_to_start()
             if not cuts:
-                replica.advance(end := end - tapes)
-                yield recorder.run(end + tapes)
+                replica.advance(end - tapes)
+                yield recorder.run(end)
+                end -= tapes
                 continue
-            held: list[tuple[int, Callable[[], State]]] = []
+            held = []
             for cut in cuts:
                 replica.advance(cut)
-                held.append((cut, _Spilled(replica) if spill else partial(_itself, replica.snapshot())))
+                held.append(_Snapshot(replica, spill))
             while held:
-                cut, state = held.pop()
-                yield from unwind(lambda: replica.restore(state(), cut), cut, end, spare - len(held) - 1)  # noqa: B023
-                end = cut
+                snapshot = held.pop()
+                yield from unwind(snapshot.restore, snapshot.step, end, spare - len(held) - 1)
+                end = snapshot.step
         go_to_start()
         yield recorder.run(end)
 
-    for start, end in reversed(list(pairwise(replica.recording.bounds))):
-        yield from unwind(lambda: replica.seek(start), start, end, snapshots)  # noqa: B023
+    bounds = [steps.start, *(bound for bound in replica.recording.bounds if bound in steps[1:]), steps.stop]
+    for start, end in reversed(list(pairwise(bounds))):
+        yield from unwind(partial(replica.seek, start), start, end, snapshots)
 
 
-def _itself(state: State) -> State:
-    return state
+class _Snapshot:
+    """The replica's present state, in memory or in a temporary file that is deleted with this object."""
 
+    def __init__(self, replica: Replica, spill: bool) -> None:
+        self._replica, self.step = replica, replica.position
+        self._state = None if spill else replica.snapshot()
+        if spill:
+            self._folder = Folder(Path(mkdtemp(prefix="pathkernel-")))
+            weakref.finalize(self, shutil.rmtree, self._folder.path, ignore_errors=True)
+            self._entry = self._folder.write_state("snapshot", replica.state())
 
-class _Spilled:
-    """A snapshot on disk, which is deleted with this object."""
-
-    def __init__(self, replica: Replica) -> None:
-        self._folder = Folder(Path(mkdtemp(prefix="pathkernel-")))
-        weakref.finalize(self, shutil.rmtree, self._folder.path, ignore_errors=True)
-        self._entry = self._folder.write_state("snapshot", replica.state())
-
-    def __call__(self) -> State:
-        return self._folder.read_state(self._entry)
+    def restore(self) -> None:
+        self._replica.restore(self._state or self._folder.read_state(self._entry), self.step)

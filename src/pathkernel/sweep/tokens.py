@@ -1,6 +1,5 @@
 """Chosen examples' contributions, split by the tokens of their loss."""
 
-from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,6 @@ from torch import Tensor
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.ids import Id
 from pathkernel.core.losses import losses_of
-from pathkernel.replay.queries import Queries
 from pathkernel.store.events import Backward
 from pathkernel.sweep.shares import Question, ShareSweep
 from pathkernel.sweep.tape import BackwardPass, Tape
@@ -20,14 +18,14 @@ from pathkernel.sweep.tape import BackwardPass, Tape
 class TokenSweep(ShareSweep):
     """Gathers ``(Q, tokens)`` scores for each of ``ids``."""
 
-    def __init__(self, queries: Queries, confined: Collection[str], ids: list[Id]) -> None:
-        super().__init__(queries, confined)
+    def __init__(self, question: Question, ids: list[Id]) -> None:
+        super().__init__(question)
         self.routes = None  # a layer's rows are input positions, which are not the loss's tokens
-        self.scores = {id_: self.regularization.new_zeros(self.count, 0) for id_ in ids}
+        self.scores = {id_: self.accumulator(self.count, 0) for id_ in ids}
 
     @classmethod
     def answer(cls, question: Question, ids: list[Id], **options: Any) -> dict[Id, Tensor]:
-        question.queries.replica.recording.columns(ids)
+        question.replica.recording.columns(ids)
         found = question.answer(f"Scoring the tokens of {len(ids)} examples", partial(cls, ids=ids, **options))
         return {id_: found[repr(id_)] for id_ in ids}
 
@@ -37,8 +35,9 @@ class TokenSweep(ShareSweep):
         if not rows:
             return
         losses = losses_of(self.forward_again(tape, entry))
-        chosen, weights = (torch.cat([each[row] for row in rows]) for each in (losses, entry.weights))
-        found = self.general_scores(chosen, weights, self.listening(self.unfrozen()))
+        chosen = torch.cat([losses[row] for row in rows])
+        weights = torch.cat([entry.weights[row] for row in rows])
+        found = self.general_scores(chosen, weights, self.with_adjoints(self.unfrozen()))
         for row, scores in zip(rows, found.view(self.count, len(rows), -1).unbind(1), strict=True):
             self.add(ids[row], scores)
 
@@ -52,7 +51,7 @@ class TokenSweep(ShareSweep):
 
 
 def token_scores(question: Question, ids: list[Id]) -> dict[Id, Tensor]:
-    replica = question.queries.replica
+    replica = question.replica
     weights = (each for event in replica.recording.step(0) if isinstance(event, Backward) for each in event.weights)
     if not any(each.ndim == 2 for each in weights):
         raise PathKernelError("The loss is not per token. Record with a loss that returns (B, tokens).")

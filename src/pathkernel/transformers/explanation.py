@@ -15,7 +15,7 @@ from pathkernel.results.explanation import Explanation
 from pathkernel.transformers.text import Text
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class TextExplanation(Explanation):
     """``tokens`` splits a language model's contributions by token. For a classifier, it hides each token in turn."""
 
@@ -49,7 +49,7 @@ class TextExplanation(Explanation):
         def highlighted(entry: Entry) -> Entry:
             if entry.id not in marks():  # a tie at the end of the list
                 return entry
-            example = self._recording.example(entry.id)
+            example = self.subject.examples.example(entry.id)
             shown = view(example, partial(text.highlighted, scores=marks()[entry.id][row].tolist()))
             return replace(entry, view=replace(shown, label=entry.view.label if text.classifies else shown.label))
 

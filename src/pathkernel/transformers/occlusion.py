@@ -1,14 +1,14 @@
 """Which of its tokens an example's contribution to a classifier rests on, found by hiding each in turn."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from pathkernel.core.batches import Batch, take
 from pathkernel.core.ids import Id
+from pathkernel.core.memory import accumulated
 from pathkernel.gradients import ExampleGradients
-from pathkernel.replay.queries import Queries
 from pathkernel.sweep.shares import Question
 from pathkernel.sweep.tape import BackwardPass, Point, Tape
 from pathkernel.sweep.tokens import TokenSweep
@@ -16,27 +16,26 @@ from pathkernel.sweep.tokens import TokenSweep
 MOST_SPANS = 32  # a longer text is hidden a few tokens at a time, which bounds the passes that it takes
 
 
-def occlusion_scores(queries: Queries, budget: int, markers: Sequence[int], ids: list[Id]) -> dict[Id, Tensor]:
+def occlusion_scores(question: Question, markers: Sequence[int], ids: list[Id]) -> dict[Id, Tensor]:
     """For each of ``ids``, ``(Q, tokens)``: what its contribution loses when attention cannot see that token.
 
     The path and the loss's derivative stay as they were, so only the example's likeness to the query changes.
     Otherwise hiding a telling word would raise the loss, and with it the contribution. ``markers`` are never hidden.
     """
-    with queries.replica.working():
-        queries.replica.evaluate()
-        return _OcclusionSweep.answer(Question.of(queries, budget), ids, markers=markers)
+    with question.replica.working():
+        return _OcclusionSweep.answer(question, ids, markers=markers)
 
 
 class _OcclusionSweep(TokenSweep):
-    def __init__(self, queries: Queries, confined: Collection[str], ids: list[Id], markers: Sequence[int]) -> None:
-        super().__init__(queries, confined, ids)
+    def __init__(self, question: Question, ids: list[Id], markers: Sequence[int]) -> None:
+        super().__init__(question, ids)
         self._gradients_of = ExampleGradients(self.parameters)
         self._markers = torch.tensor(markers, dtype=torch.long, device=self.replica.device)
 
     def score(self, tape: Tape, entry: BackwardPass) -> None:
         ids = entry.forward.ids or []
         for row in (row for row, id_ in enumerate(ids) if id_ in self.scores):
-            self.stand_at(Point(tape.before.parameters, entry.buffers))
+            Point(tape.before.parameters, entry.buffers).put_into(self.replica)
             self.replica.evaluate()  # dropout would differ between the versions of the text
             example = _trimmed(take(entry.forward.batch(), [row], len(ids)))
             self.add(ids[row], self._by_token(example, len(ids)) * entry.weights[row])
@@ -48,7 +47,8 @@ class _OcclusionSweep(TokenSweep):
         words = (mask.bool() & ~torch.isin(example["input_ids"][0], self._markers)).nonzero()[:, 0]
         spans = words.tensor_split(min(MOST_SPANS, len(words))) if len(words) else ()
         masks = torch.stack([mask, *(mask.index_fill(0, span, 0) for span in spans)])
-        found = torch.cat([self._under(example, part, derivative) for part in masks.split(batch_size)], 1).double()
+        found = torch.cat([self._under(example, part, derivative) for part in masks.split(batch_size)], 1)
+        found = accumulated(found)
         scores = found.new_zeros(self.count, len(mask))
         for number, span in enumerate(spans, 1):
             scores[:, span] = (found[:, :1] - found[:, number, None]) / len(span)

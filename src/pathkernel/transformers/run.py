@@ -3,26 +3,27 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from accelerate.utils import extract_model_from_parallel  # type: ignore[import-untyped]
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from pathkernel.core.batches import Batch, to_device
 from pathkernel.core.errors import PathKernelError, ReplayError
 from pathkernel.core.losses import Loss, Output, losses_of
 from pathkernel.core.memory import Size
 from pathkernel.core.models import copy_model, unwrap
-from pathkernel.replay.queries import Queries
+from pathkernel.core.queries import Queries
+from pathkernel.results import Similarity
 from pathkernel.run import Run
 from pathkernel.run import load as load_run
 from pathkernel.store.recording import Recording
-from pathkernel.sweep.contributions import explain
-from pathkernel.sweep.similar import Similarity
 from pathkernel.transformers import losses as heads
 from pathkernel.transformers.explanation import TextExplanation
 from pathkernel.transformers.metadata import PASS_MODEL, RUN, Metadata
@@ -95,31 +96,30 @@ class TextRun(Run):
             raise PathKernelError("Some queries have a label or an input that others lack. Ask about them apart.")
         return collate(rows, pad)
 
-    def explain(self, queries: Any, output: Output | None = None, *, memory: Size | None = None) -> "TextExplanation":
+    def explain(self, queries: Any, output: Output | None = None, **options: Any) -> "TextExplanation":
         """As :meth:`pathkernel.Run.explain`. The report shows the examples' text, with their tokens highlighted."""
-        with self._asking(queries, output) as asked:
-            fields = vars(explain(asked, self._budget(memory)))
-            with torch.no_grad():
-                result = self._replica.loss(
-                    self._replica.model, to_device(self.example(self.ids[0]), self._replica.device)
-                )
-        text, has_tokens = self._text, losses_of(result).ndim == 2
+        why, replica, text = super().explain(queries, output, **options), self._replica, self._text
+        with replica.working(), torch.no_grad():
+            result = replica.loss(replica.model, to_device(self.example(self.ids[0]), replica.device))
+        has_tokens = losses_of(result).ndim == 2
         if text and text.classifies and not has_tokens and isinstance(result, tuple):  # it gives the logits too
-            tokens = partial(occlusion_scores, asked, self._budget(memory), text.markers)
-            fields, has_tokens = fields | {"_tokens": tokens}, True
-        return TextExplanation(**fields, _text=text if has_tokens else None)
+            question = cast(partial, why.split_by_token).args[0]
+            why, has_tokens = replace(why, split_by_token=partial(occlusion_scores, question, text.markers)), True
+        return TextExplanation(**vars(why), _text=text if has_tokens else None)
 
     def similar(self, queries: Any = None, output: Output | None = None, **options: Any) -> Similarity:
         """As :meth:`pathkernel.Run.similar`."""
-        if queries is None:
-            return super().similar(None, output, **options)
+        if queries is None or isinstance(queries, DataLoader):
+            return super().similar(queries, output, **options)
         batch = self.encode(queries)
         return super().similar(batch, output or self._default_output(batch), **options)
 
     @contextmanager
-    def _asking(self, queries: Any, output: Output | None) -> Iterator[Queries]:
-        batch = self.encode(queries)
-        with super()._asking(batch, output or self._default_output(batch)) as asked:
+    def _asking(self, queries: Any, output: Output | None, budget: int, *, mean: bool = False) -> Iterator[Queries]:
+        if not isinstance(queries, DataLoader):
+            queries = self.encode(queries)
+            output = output or self._default_output(queries)
+        with super()._asking(queries, output, budget, mean=mean) as asked:
             yield asked
 
     def _default_output(self, batch: Batch) -> Output | None:
