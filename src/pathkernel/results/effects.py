@@ -1,7 +1,7 @@
 """Forecasts of what would change without each example."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -12,7 +12,6 @@ from pathkernel.report import Ranking, View
 from pathkernel.results.saving import LIVE
 from pathkernel.results.scores import Scores
 from pathkernel.results.verification import Experiment, Train, Verification, verify
-from dataclasses import field
 
 Retraining = Literal["same", "fresh"]
 SWAMPING = 0.5

@@ -1,7 +1,7 @@
 """A prediction split into its parts."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
@@ -14,7 +14,6 @@ from pathkernel.core.ids import Id, selected_ids
 from pathkernel.report import Ranking, View, Waterfall, rank
 from pathkernel.results.saving import LIVE
 from pathkernel.results.scores import Scores, per_query
-from dataclasses import field
 
 _PERIODS_SHOWN = 40
 

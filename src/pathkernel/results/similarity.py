@@ -1,7 +1,7 @@
 """Cosines between queries and training examples."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pandas as pd
@@ -11,7 +11,6 @@ from pathkernel.core.errors import PathKernelError
 from pathkernel.report import Ranking, View, rank
 from pathkernel.results.saving import LIVE
 from pathkernel.results.scores import Scores
-from dataclasses import field
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

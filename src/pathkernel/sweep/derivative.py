@@ -15,7 +15,7 @@ from pathkernel.core.losses import losses_of
 from pathkernel.core.memory import SHARED_CACHE, accumulated, bytes_in, how_many, saved_bytes, within_cache
 from pathkernel.core.queries import Queries
 from pathkernel.gradients import ExampleGradients
-from pathkernel.gradients.curvature import Curvature, GaussNewton, Hessian
+from pathkernel.gradients.curvature import CurvatureProduct, GaussNewton, Hessian
 from pathkernel.gradients.general import adds_up, pull_back
 from pathkernel.gradients.graph import cancelled_biases
 from pathkernel.gradients.jacobians import Formed
@@ -183,7 +183,7 @@ class DerivativeSweep(Sweep):
             values = gradient = None  # type: ignore[assignment]  # frees this graph before the next is made
 
     def _apply_curvature(
-        self, curvature: Curvature, directions: dict[str, Scaled], statistics: dict[str, Tensor]
+        self, curvature: CurvatureProduct, directions: dict[str, Scaled], statistics: dict[str, Tensor]
     ) -> Tensor:
         """ψ = ψ + H u. Returns the ``(Q, B)`` products of u with the examples' gradients."""
         # The largest adjoint's scale is taken out, so that it need not be copied.
@@ -217,7 +217,9 @@ class DerivativeSweep(Sweep):
             self._statistics[name] = Scaled(self.zeros_like(statistics[name]))
         return self._statistics[name]
 
-    def _curvature_of(self, tape: Tape, entry: BackwardPass) -> tuple[Curvature | None, Tensor, dict[str, Tensor]]:
+    def _curvature_of(
+        self, tape: Tape, entry: BackwardPass
+    ) -> tuple[CurvatureProduct | None, Tensor, dict[str, Tensor]]:
         """Without the loss scale. Also the losses, and the leaves that stand for BatchNorm's statistics."""
         with Differentiable(self.replica.flat.buffers) as mode, module_results(self.replica.model) as returned:
             result = self.forward_again(tape, entry)

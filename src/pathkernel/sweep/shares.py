@@ -99,7 +99,7 @@ class ShareSweep(Sweep):
         return replace(move.filter(), scaling={})
 
     def enter(self, stretch: Sequence[Tape], plan: Plan) -> Iterator[Tape]:
-        self._products = Products()  # so that the general route is checked again in each stretch
+        self._products.recheck()
         for tape, mean in self.means.backwards(stretch, plan.spare):
             self._mean = mean
             yield tape
