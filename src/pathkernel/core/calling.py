@@ -17,15 +17,21 @@ def snapshot(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise PathKernelError(f"The model must be a torch.nn.Module, but got {type(model).__name__}.")
     with torch.inference_mode(False):
-        return copy_model(unwrap(model)).eval()
+        twin = copy_model(unwrap(model)).eval()
+    for weight in twin.parameters():
+        if not weight.is_leaf:  # TorchScript copies its weights with clone(), which ties them to the originals
+            weight.detach_().requires_grad_()
+    return twin
 
 
 def call(model: nn.Module, inputs: Batch) -> Any:
     """The model's output, or its ``logits``. A tuple of inputs goes in as arguments, and a mapping as keywords."""
     if isinstance(inputs, Mapping):
         result = model(**inputs)
+    elif isinstance(inputs, list | tuple) and not is_column(inputs):
+        result = model(*inputs)
     else:
-        result = model(*inputs) if isinstance(inputs, list | tuple) and not is_column(inputs) else model(inputs)
+        result = model(inputs)
     return _named_logits(result)
 
 
@@ -80,6 +86,10 @@ def call_on_any(model: nn.Module, inputs: Batch) -> Any:
         f"The model fails on these examples: {reasons}. Give its inputs alone, without targets, in the shape and type "
         "that it takes."
     ) from errors[0]
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return _weight(model).device
 
 
 def _named_logits(returned: Any) -> Any:

@@ -12,13 +12,24 @@ from pathkernel.kernels.base import as_batch
 def alignment(a: Any, b: Any, *, centered: bool = True) -> float:
     """The cosine between two Gram matrices, ``⟨A, B⟩ / (|A| |B|)``: 1 where they agree up to scale.
 
-    ``a`` is ``(N, N)``. So is ``b``, or it is ``(N,)`` or ``(N, 1)`` targets: integers and strings are classes, and
-    other numbers are values ``y``, which stand for ``y yᵀ``. By default both kernels' features are centred first, since
-    a shared constant makes any two kernels look alike. Cortes, Mohri and Rostamizadeh (2012).
+    See Cortes, Mohri and Rostamizadeh, "Algorithms for Learning Kernels Based on Centered Alignment" (2012).
 
-    >>> x = torch.tensor([[1.0], [1.0], [-1.0]])
-    >>> round(alignment(x @ x.T, torch.tensor([7, 7, 2])), 6)
-    1.0
+    Args:
+        a: A Gram matrix, ``(N, N)``.
+        b: Another, or targets ``(N,)`` or ``(N, 1)``. Integers and strings are classes. Other numbers are values
+            ``y``, which stand for ``y yᵀ``.
+        centered: Whether to centre both kernels' features first. A shared constant makes any two kernels look alike.
+
+    Returns:
+        A number from -1 to 1.
+
+    Raises:
+        PathKernelError: If the shapes differ, or a kernel is constant or not finite.
+
+    Examples:
+        >>> x = torch.tensor([[1.0], [1.0], [-1.0]])
+        >>> round(alignment(x @ x.T, torch.tensor([7, 7, 2])), 6)
+        1.0
     """
     left, right = torch.as_tensor(as_batch(a), device="cpu"), as_batch(b)
     if not isinstance(right, torch.Tensor):

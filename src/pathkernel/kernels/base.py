@@ -10,7 +10,9 @@ import torch
 
 from pathkernel.core.batches import Batch, batch_size, is_column, map_leaves
 from pathkernel.core.errors import PathKernelError
+from pathkernel.core.evaluation import without_autocast
 from pathkernel.core.memory import Size, memory_budget
+from pathkernel.kernels.columns import check_same_columns
 
 
 class Kernel(ABC):
@@ -45,12 +47,34 @@ class Kernel(ABC):
         vars(self)["__call__"] = self._array
 
     def __call__(self, a: Batch, b: Batch | None = None) -> torch.Tensor:
-        """The Gram matrix, ``(len(a), len(b))``."""
-        return self._gram(as_batch(a), None if b is None or b is a else as_batch(b))
+        """The Gram matrix of two batches.
+
+        Args:
+            a: N examples, on the first axis of a tensor, an array or a data frame, or of several in a tuple or mapping.
+            b: M examples in the same form. By default ``a``, which takes half the time.
+
+        Returns:
+            The kernel of each pair, ``(N, M)``, on the CPU.
+
+        Raises:
+            PathKernelError: If a batch is empty, two data frames differ in their columns, or the model's output is
+                random, not finite, without a gradient, or depends on other examples of the batch.
+        """
+        check_same_columns(a, b)
+        with without_autocast():
+            return self._gram(as_batch(a), None if b is None or b is a else as_batch(b))
 
     def diagonal(self, a: Batch) -> torch.Tensor:
-        """``k(a).diagonal()``, at a cost that is linear in the number of examples."""
-        return self._diagonal(as_batch(a))
+        """``k(a).diagonal()``, at a cost that is linear in the number of examples.
+
+        Args:
+            a: N examples, as for a call.
+
+        Returns:
+            The kernel of each example with itself, ``(N,)``, on the CPU.
+        """
+        with without_autocast():
+            return self._diagonal(as_batch(a))
 
     @abstractmethod
     def _gram(self, a: Batch, b: Batch | None) -> torch.Tensor:

@@ -9,6 +9,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from pathkernel.core.memory import CORE_CACHE, how_many
+
 _DRAWS = 256
 
 
@@ -29,7 +31,7 @@ def average(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 def rows_at_once(classes: int) -> int:
     """How many inputs' draws and covariances fit in a processor's cache."""
-    return max(1, 2**18 // (classes * (_DRAWS + classes)))
+    return how_many(8 * classes * (_DRAWS + classes), CORE_CACHE)
 
 
 @lru_cache(maxsize=8)

@@ -8,6 +8,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from pathkernel.core.memory import accumulator_dtype
 from pathkernel.gradients import Dense, Gradient
 from pathkernel.gradients.factors import Outer
 from pathkernel.uncertainty.network import Gradients, is_rank_one
@@ -52,13 +53,13 @@ class WeightSpace(Curvature):
 
     @classmethod
     def fit(cls, rows: Iterable[Gradients], count: int, device: torch.device) -> Self:
-        total = torch.zeros(count, count, dtype=torch.float64, device=device)
+        total = torch.zeros(count, count, dtype=torch.float64, device=float64_device(device))
         for block in map(_flat, rows):
             total.addmm_(block.T, block)
         return cls(*eigen(total))
 
     def spectrum(self, weights: Tensors) -> tuple[Tensor, Tensor]:
-        flat = torch.cat([weight.flatten() for weight in weights.values()]).double()
+        flat = in_float64(torch.cat([weight.flatten() for weight in weights.values()]))
         return self.values, self.values * (flat @ self.vectors).square()
 
     def covariance(self, jacobian: Sequence[Gradients], ridge: float) -> Tensor:
@@ -92,7 +93,7 @@ class FunctionSpace(Curvature):
         return cls(*eigen(_gram(joined, joined)), joined)
 
     def spectrum(self, weights: Tensors) -> tuple[Tensor, Tensor]:
-        images = torch.cat([self.rows[name].dot(weight.double()[None]) for name, weight in weights.items()]).sum(0)
+        images = torch.cat([self.rows[name].dot(in_float64(weight)[None]) for name, weight in weights.items()]).sum(0)
         return self.values, (images @ self.vectors).square()
 
     def covariance(self, jacobian: Sequence[Gradients], ridge: float) -> Tensor:
@@ -118,6 +119,15 @@ class FunctionSpace(Curvature):
         return cls(tensors["values"], tensors["vectors"], {name: rows(name) for name in weights})
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """``device``, or the CPU where that has no float64."""
+    return device if accumulator_dtype(device) == torch.float64 else torch.device("cpu")
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    return tensor.to(float64_device(tensor.device)).double()
+
+
 def eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Eigenvalues and eigenvectors of a positive semi-definite matrix."""
     values, vectors = torch.linalg.eigh(matrix)
@@ -126,7 +136,7 @@ def eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 def _flat(gradients: Gradients) -> Tensor:
     matrices = [gradient.dense() for gradient in gradients.values()]
-    return torch.cat([matrix.reshape(len(matrix), -1) for matrix in matrices], 1).double()
+    return in_float64(torch.cat([matrix.reshape(len(matrix), -1) for matrix in matrices], 1))
 
 
 def _join(blocks: Sequence[Gradients]) -> Gradients:
@@ -135,9 +145,9 @@ def _join(blocks: Sequence[Gradients]) -> Gradients:
     def join(parts: list[Gradient]) -> Gradient:
         outers = [part for part in parts if is_rank_one(part)]
         if len(outers) < len(parts):
-            return Dense(torch.cat([part.dense() for part in parts]).double())
+            return Dense(in_float64(torch.cat([part.dense() for part in parts])))
         left, right = torch.cat([part.left for part in outers]), torch.cat([part.right for part in outers])
-        return Outer(left.double(), right.double(), outers[0].shape)
+        return Outer(in_float64(left), in_float64(right), outers[0].shape)
 
     return {name: join([block[name] for block in blocks]) for name in blocks[0]}
 

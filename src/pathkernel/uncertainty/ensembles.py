@@ -11,9 +11,10 @@ from pathkernel.core.batches import Batch
 from pathkernel.core.calling import snapshot
 from pathkernel.core.data import blocks
 from pathkernel.core.errors import PathKernelError
+from pathkernel.core.evaluation import Evaluation, without_autocast
 from pathkernel.kernels.base import as_batch
 from pathkernel.uncertainty.likelihoods import Likelihood, check_likelihood
-from pathkernel.uncertainty.network import evaluate
+from pathkernel.uncertainty.network import output_rows
 from pathkernel.uncertainty.predictions import LabelPrediction, NormalPrediction, Prediction
 
 _ROWS = 64  # inputs in one forward pass
@@ -26,28 +27,37 @@ class Predictor(Protocol):
 
 @dataclass(frozen=True)
 class _PointEstimate:
-    model: nn.Module
+    evaluate: Evaluation
     likelihood: Likelihood
     noise: float
 
     @torch.no_grad()
+    @without_autocast()
     def predict(self, inputs: Batch) -> Prediction:
-        outputs = torch.cat([evaluate(self.model, block).cpu() for block in blocks(inputs, _ROWS)]).double()
+        outputs = torch.cat([self.evaluate(block).cpu() for block in blocks(as_batch(inputs), _ROWS)]).double()
         latents = self.likelihood.latent(outputs).shape[1]
-        return self.likelihood.predict(
-            outputs, outputs.new_zeros(()).expand(len(outputs), latents, latents), self.noise
-        )
+        certain = outputs.new_zeros(()).expand(len(outputs), latents, latents)
+        return self.likelihood.predict(outputs, certain, self.noise)
 
 
 @dataclass(frozen=True)
 class Ensemble:
-    """`ensemble` makes it."""
+    """An equal mixture of its ``members``. `ensemble` makes it."""
 
     members: tuple[Predictor, ...]
 
     def predict(self, inputs: Batch) -> Prediction:
-        """The mixture of the members' predictions. Their disagreement counts as model uncertainty."""
-        inputs = as_batch(inputs)
+        """The mixture of the members' predictions. Their disagreement counts as model uncertainty.
+
+        Args:
+            inputs: N inputs, in the form that the members take.
+
+        Returns:
+            A mixture of Normals, a Categorical or a Bernoulli, with one marginal for each input.
+
+        Raises:
+            PathKernelError: If the members predict different kinds or numbers of targets.
+        """
         predictions: list[Any] = [member.predict(inputs) for member in self.members]
         mixable = all(isinstance(prediction, NormalPrediction | LabelPrediction) for prediction in predictions)
         if not mixable or len({(type(prediction), prediction.parts[0].shape) for prediction in predictions}) > 1:
@@ -61,13 +71,22 @@ class Ensemble:
 def ensemble(models: Iterable[nn.Module | Predictor], likelihood: Likelihood | None = None) -> Ensemble:
     """A deep ensemble (Lakshminarayanan et al. 2017, arXiv 1612.01474), or an ensemble of posteriors.
 
-    ``models`` are networks trained from different seeds, which need their ``likelihood`` and are copied, or results of
-    `posterior` and `GaussianProcess.fit`, which have their own.
+    Args:
+        models: Networks trained from different seeds, which are copied and evaluated without dropout. Or results of
+            `posterior` and `GaussianProcess.fit`.
+        likelihood: What plain networks were trained with. The other kinds of member have their own.
 
-    >>> from pathkernel.uncertainty.likelihoods import Gaussian
-    >>> prediction = ensemble([nn.Linear(3, 1) for _ in range(5)], Gaussian(noise=0.5)).predict(torch.ones(2, 3))
-    >>> prediction.noise
-    tensor([0.2500, 0.2500], dtype=torch.float64)
+    Returns:
+        An `Ensemble`, whose ``predict(inputs)`` gives a ``torch.distributions`` object.
+
+    Raises:
+        PathKernelError: If there is no member, or plain networks come without a likelihood that states its noise.
+
+    Examples:
+        >>> from pathkernel.uncertainty.likelihoods import Gaussian
+        >>> prediction = ensemble([nn.Linear(3, 1) for _ in range(5)], Gaussian(noise=0.5)).predict(torch.ones(2, 3))
+        >>> prediction.noise
+        tensor([0.2500, 0.2500], dtype=torch.float64)
     """
     if not isinstance(models, Iterable) or isinstance(models, nn.Sequential):
         raise PathKernelError("An ensemble takes a list of models, but got one. For one model, use posterior.")
@@ -88,4 +107,4 @@ def _member(model: nn.Module | Predictor, likelihood: Likelihood | None) -> Pred
             "Plain networks do not know their noise. Give Gaussian(noise=...), train with HeteroscedasticGaussian(), "
             "or let posteriors fit it: ensemble([posterior(model, data, Gaussian()) for model in models])."
         )
-    return _PointEstimate(model, likelihood, likelihood.stated_noise)
+    return _PointEstimate(Evaluation(model, output_rows), likelihood, likelihood.stated_noise)

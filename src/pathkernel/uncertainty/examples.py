@@ -1,6 +1,6 @@
 """Labelled data in the forms that people hold it, and a model's outputs for it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,17 @@ from pathkernel.core.batches import Batch, batch_size
 from pathkernel.core.data import Batches, Data, blocks
 from pathkernel.core.errors import PathKernelError
 from pathkernel.kernels.base import as_batch
+from pathkernel.kernels.columns import Columns, columns_of, with_columns
 
 
-def split(batch: Batch) -> tuple[Batch, Tensor]:
+def split(batch: Batch) -> tuple[Batch, Any]:
     """The inputs and targets of ``(*inputs, targets)``, or of a mapping with the key ``"labels"``."""
     if isinstance(batch, Mapping) and "labels" in batch:
-        return {key: value for key, value in batch.items() if key != "labels"}, as_targets(batch["labels"])
-    if isinstance(batch, list | tuple) and len(batch) >= 2:
-        return batch[0] if len(batch) == 2 else tuple(batch[:-1]), as_targets(batch[-1])
+        return {key: value for key, value in batch.items() if key != "labels"}, batch["labels"]
+    if isinstance(batch, list | tuple) and len(batch) == 2:
+        return batch[0], batch[1]
+    if isinstance(batch, list | tuple) and len(batch) > 2:
+        return tuple(batch[:-1]), batch[-1]
     raise PathKernelError(
         f"A batch must be (inputs, targets) or a mapping with the key 'labels', but got {type(batch).__name__}."
     )
@@ -61,15 +64,21 @@ def as_rows(outputs: Any, inputs: Batch) -> Tensor:
 
 
 class LabelledData:
-    """Inputs and their targets, which can be read several times."""
+    """Inputs and their targets, which can be read several times.
 
-    def __init__(self, data: Data) -> None:
-        self._batches = Batches(data)
+    ``columns`` has the names in the inputs' data frames, and those in the targets'. By default they are the first
+    batch's.
+    """
+
+    def __init__(self, data: Data, columns: Sequence[Columns] = ()) -> None:
+        self._batches, self.columns = Batches(data), columns
 
     def blocks(self, rows: int, stride: int = 1) -> Iterator[tuple[Batch, Tensor]]:
         empty = True
         for batch in self._batches:
-            inputs, targets = checked(*split(batch))
+            parts = split(batch)
+            self.columns = self.columns or list(map(columns_of, parts))
+            inputs, targets = checked(*map(with_columns, parts, self.columns))
             yield from zip(blocks(inputs, rows, stride), blocks(targets, rows, stride), strict=True)
             empty = False
         if empty:

@@ -14,7 +14,7 @@ from pathkernel.uncertainty.curvature import Curvature, FunctionSpace, WeightSpa
 from pathkernel.uncertainty.examples import LabelledData
 from pathkernel.uncertainty.kronecker import Kronecker
 from pathkernel.uncertainty.likelihoods import Regression
-from pathkernel.uncertainty.network import Gradients, Network, Sizes
+from pathkernel.uncertainty.network import Gradients, LinearisedNetwork, Sizes
 
 _EXACT_WORK = 5e11  # floating-point operations, to fit and then predict 1,000 inputs: about ten seconds on one core
 _BASIS_EXAMPLES = 10_000  # any basis is valid, so a sample is enough to find a good one
@@ -30,7 +30,7 @@ class DataSummary:
     errors: Tensor  # the mean squared residual of each latent value; ones for a classifier
 
     @classmethod
-    def of(cls, network: Network, data: LabelledData, memory: int) -> "DataSummary":
+    def of(cls, network: LinearisedNetwork, data: LabelledData, memory: int) -> "DataSummary":
         sizes, likelihood = network.sizes(next(data.blocks(2))[0]), network.likelihood
         count, squares, magnitude = 0, torch.zeros(sizes.latents, dtype=torch.float64), 0.0
         for inputs, targets in data.blocks(sizes.block(1, memory)):
@@ -47,7 +47,7 @@ class DataSummary:
 
 
 def fit_curvature(
-    network: Network, data: LabelledData, summary: DataSummary, *, units: Tensor, method: str, memory: int
+    network: LinearisedNetwork, data: LabelledData, summary: DataSummary, *, units: Tensor, method: str, memory: int
 ) -> Curvature:
     """The curvature, where the noise of latent value c has the variance ``units[c]``."""
     sizes = summary.sizes
@@ -78,7 +78,7 @@ def _directions(probes: int, examples: int, rank: int, generator: torch.Generato
     return (2.0 * torch.randint(2, (probes, examples, rank), generator=generator) - 1) / math.sqrt(probes)
 
 
-def _choose(network: Network, summary: DataSummary, method: str, memory: int) -> type[Curvature]:
+def _choose(network: LinearisedNetwork, summary: DataSummary, method: str, memory: int) -> type[Curvature]:
     sizes = summary.sizes
     rows = summary.examples * sizes.rank
     in_weights = network.count <= rows

@@ -13,8 +13,9 @@ from torch import Tensor
 from pathkernel.core.batches import Batch, leaves, map_leaves, take
 from pathkernel.core.data import blocks
 from pathkernel.core.errors import PathKernelError
-from pathkernel.core.memory import Size, memory_budget
+from pathkernel.core.memory import Size, how_many, memory_budget
 from pathkernel.kernels.base import as_batch
+from pathkernel.kernels.columns import Columns, columns_of, with_columns
 from pathkernel.uncertainty.averaging import rows_at_once
 from pathkernel.uncertainty.evidence import held_out_factor
 from pathkernel.uncertainty.examples import checked
@@ -35,23 +36,33 @@ class _Fit:
     spread: Tensor
     scale: float  # of the kernel and of the noise, as the solver sees them
     ridge: float
+    columns: Columns
 
 
 class GaussianProcess:
     """``y = mean(y) + f(x) + noise``, where f has the covariance ``scale · kernel``.
 
-    The evidence sets ``noise``, a standard deviation in the targets' units, and ``scale``, unless they are given.
-    ``task="classification"`` regresses on one-hot labels, and turns the result into probabilities that are calibrated
-    on leave-one-out predictions. Where the Gram matrix does not fit in ``memory``, `fit` warns and uses inducing
-    points. ``inducing_points`` asks for so many, with no warning.
+    Args:
+        kernel: One of pathkernel's, or any function ``k(a, b=None)`` from tensors to their Gram matrix.
+        task: ``"classification"`` regresses on one-hot labels, and turns the result into probabilities that are
+            calibrated on leave-one-out predictions.
+        noise: A standard deviation in the targets' units. By default the evidence sets it.
+        scale: The factor on the kernel. By default the evidence sets it.
+        inducing_points: Approximates the process with so many of the training inputs.
+        memory: The bytes to work in, such as ``"2GB"``. Where the Gram matrix does not fit, `fit` warns and uses
+            inducing points.
 
-    >>> import pathkernel as pk
-    >>> kernel = pk.nngp(torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1)))
-    >>> x = torch.linspace(-3, 3, 60)[:, None]
-    >>> process = GaussianProcess(kernel).fit(x, x.abs() + 0.1 * torch.randn(60, 1))
-    >>> low, high = process.predict(torch.tensor([[2.0]])).interval(0.9)
-    >>> bool(1.6 < low < 2 < high < 2.4)
-    True
+    Raises:
+        PathKernelError: If ``kernel`` is a model, or an option is out of range.
+
+    Examples:
+        >>> import pathkernel as pk
+        >>> kernel = pk.nngp(torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1)))
+        >>> x = torch.linspace(-3, 3, 60)[:, None]
+        >>> process = GaussianProcess(kernel).fit(x, x.abs() + 0.1 * torch.randn(60, 1))
+        >>> low, high = process.predict(torch.tensor([[2.0]])).interval(0.9)
+        >>> bool(1.6 < low < 2 < high < 2.4)
+        True
     """
 
     def __init__(
@@ -74,7 +85,19 @@ class GaussianProcess:
         self._state: _Fit | None = None
 
     def fit(self, inputs: Batch, targets: Any) -> Self:
-        """Conditions on real targets, ``(N,)`` or ``(N, outputs)``, or on class indices."""
+        """Conditions on training data.
+
+        Args:
+            inputs: N examples, as a tensor, an array or a data frame. A frame's column names are kept.
+            targets: Real numbers, ``(N,)`` or ``(N, outputs)``, or class indices ``(N,)``.
+
+        Returns:
+            This process.
+
+        Raises:
+            PathKernelError: If the lengths differ, a value is not finite, or the kernel is not positive semi-definite.
+        """
+        columns = columns_of(inputs)
         inputs, targets = checked(inputs, targets)
         inputs = map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, inputs)
         targets = targets.cpu().reshape(len(targets), -1).double()
@@ -90,17 +113,28 @@ class GaussianProcess:
             ridge = max(self._noise / variance / scale, solver.gram.floor)
         else:
             scale, ridge = solver.spectrum().fit(scale=scale, noise=self._noise and self._noise / variance)
-        self._state = _Fit(solver, centre, spread, scale, solver.solve(ridge))
+        self._state = _Fit(solver, centre, spread, scale, solver.solve(ridge), columns)
         if self.task == "classification":
             self._sharpness = self._fit_sharpness(targets.argmax(1))
         return self
 
     def predict(self, inputs: Batch) -> Prediction:
-        """The predictive distribution: a Normal, or a Categorical."""
+        """The predictive distribution.
+
+        Args:
+            inputs: M examples. If both they and the training inputs are data frames, columns are matched by name.
+
+        Returns:
+            A Normal, ``(M,)`` or ``(M, outputs)``, or a Categorical, in float64 on the CPU.
+
+        Raises:
+            PathKernelError: If the process is not fitted, or a column is missing.
+        """
         fit = self._fit
+        inputs = as_batch(with_columns(inputs, fit.columns))
         support = self.inducing_points or len(fit.solver.targets)
-        rows = max(1, min(2048, self._memory // (128 * support)))
-        parts = [fit.solver.predict(block) for block in blocks(as_batch(inputs), rows)]
+        rows = how_many(128 * support, self._memory, 2048)
+        parts = [fit.solver.predict(block) for block in blocks(inputs, rows)]
         mean, variance = self._in_target_units(*map(torch.cat, zip(*parts, strict=True)))
         if self.task == "regression":
             return NormalPrediction.of(mean, self.noise.square(), variance)

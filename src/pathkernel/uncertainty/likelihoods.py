@@ -20,7 +20,7 @@ from pathkernel.core.batches import Batch
 from pathkernel.core.calling import call
 from pathkernel.core.errors import PathKernelError
 from pathkernel.uncertainty.averaging import average, logit_draws
-from pathkernel.uncertainty.examples import as_rows, split
+from pathkernel.uncertainty.examples import as_rows, as_targets, split
 from pathkernel.uncertainty.predictions import BernoulliPrediction, CategoricalPrediction, NormalPrediction, Prediction
 from pathkernel.uncertainty.priors import prior_std, ridge, weight_decay
 
@@ -40,9 +40,20 @@ class Likelihood(ABC):
     """How targets arise from a model's outputs ``(B, O)``, through the ``(B, C)`` latent values that are uncertain."""
 
     def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
-        """The negative log-likelihood of each example, ``(B,)``."""
+        """The negative log-likelihood of each example.
+
+        Args:
+            model: A module that returns ``(B,)`` or ``(B, outputs)``.
+            batch: ``(*inputs, targets)``, or a mapping of keyword inputs with the key ``"labels"``.
+
+        Returns:
+            The losses, ``(B,)``.
+
+        Raises:
+            PathKernelError: If the targets do not suit this likelihood or the outputs' shape.
+        """
         inputs, targets = split(batch)
-        return self.nll(as_rows(call(model, inputs), inputs), targets)
+        return self.nll(as_rows(call(model, inputs), inputs), as_targets(targets))
 
     @abstractmethod
     def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -105,7 +116,19 @@ class Regression(Likelihood):
 
 @dataclass(frozen=True)
 class Gaussian(Regression):
-    """``y ~ N(f(x), noise²)``. Without ``noise``, the loss takes it as 1 and a posterior fits it for each output."""
+    """``y ~ N(f(x), noise²)``, for a model that puts out one mean for each real target.
+
+    Args:
+        noise: The standard deviation, in the targets' units. Without it, the loss takes it as 1 and a posterior fits
+            it for each output.
+
+    Raises:
+        PathKernelError: If ``noise`` is negative or not finite.
+
+    Examples:
+        >>> Gaussian(noise=1.0).nll(torch.zeros(2, 1), torch.tensor([0.0, 1.0]))
+        tensor([0.9189, 1.4189])
+    """
 
     noise: float | None = None
 
@@ -123,7 +146,14 @@ class Gaussian(Regression):
 
 @dataclass(frozen=True)
 class HeteroscedasticGaussian(Regression):
-    """``y ~ N(mean(x), softplus(s(x))²)``, for a model that puts out its means and then as many values ``s``."""
+    """``y ~ N(mean(x), softplus(s(x))²)``, for a model that puts out its means and then as many values ``s``.
+
+    Outputs are ``(B, 2 T)`` for targets ``(B, T)``, or ``(B, 2)`` for ``(B,)``. A posterior fits a factor on the noise.
+
+    Examples:
+        >>> HeteroscedasticGaussian()(nn.Linear(3, 2), (torch.zeros(5, 3), torch.zeros(5))).shape
+        torch.Size([5])
+    """
 
     @property
     def fits_noise(self) -> bool:
@@ -143,7 +173,14 @@ class HeteroscedasticGaussian(Regression):
 
 @dataclass(frozen=True)
 class Bernoulli(Likelihood):
-    """``P(y = 1) = sigmoid(f(x))``, with one logit for each label."""
+    """``P(y = 1) = sigmoid(f(x))``, with one logit for each label.
+
+    Outputs are ``(B, labels)``, and targets lie between 0 and 1, in that shape or as ``(B,)`` for one label.
+
+    Examples:
+        >>> Bernoulli().nll(torch.zeros(2, 1), torch.tensor([0, 1]))
+        tensor([0.6931, 0.6931])
+    """
 
     def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
         targets = _shaped_like(outputs, targets)
@@ -162,7 +199,12 @@ class Bernoulli(Likelihood):
 
 @dataclass(frozen=True)
 class Categorical(Likelihood):
-    """``P(y = c) = softmax(f(x))[c]``, with class indices as targets."""
+    """``P(y = c) = softmax(f(x))[c]``, for logits ``(B, classes)`` and class indices ``(B,)``.
+
+    Examples:
+        >>> Categorical().nll(torch.zeros(2, 4), torch.tensor([0, 3]))
+        tensor([1.3863, 1.3863])
+    """
 
     def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
         classes, targets = self.rank(outputs) + 1, targets.to(outputs.device)

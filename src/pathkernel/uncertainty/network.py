@@ -1,18 +1,19 @@
 """A trained network, frozen in time, as a linear function of its weights."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from functools import partial
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from pathkernel.core.batches import Batch, leaves, take
-from pathkernel.core.calling import call_on_any, snapshot
+from pathkernel.core.calling import call_on_any, results_of, snapshot
 from pathkernel.core.errors import PathKernelError
-from pathkernel.core.memory import bytes_in
-from pathkernel.gradients import Dense, ExampleGradients, Gradient, working_dtype
+from pathkernel.core.evaluation import Evaluation
+from pathkernel.core.memory import SHARED_CACHE, bytes_in, how_many, saved_bytes
+from pathkernel.gradients import Dense, ExampleGradients, Gradient, widened
 from pathkernel.gradients.factors import Outer
 from pathkernel.uncertainty.examples import as_rows
 from pathkernel.uncertainty.likelihoods import Likelihood
@@ -20,19 +21,16 @@ from pathkernel.uncertainty.likelihoods import Likelihood
 Gradients = dict[str, Gradient]
 """The gradients of B values, by parameter."""
 
-_BLOCK_BYTES = 2**28  # larger blocks are no faster
+_BLOCK_BYTES = 8 * SHARED_CACHE  # larger blocks are no faster
 
 
 def is_rank_one(gradient: Gradient) -> TypeGuard[Outer]:
     return isinstance(gradient, Outer) and gradient.rank == 1
 
 
-def evaluate(model: nn.Module, inputs: Batch) -> Tensor:
+def output_rows(model: nn.Module, inputs: Batch) -> Tensor:
     """The model's outputs, ``(B, O)``."""
-    outputs = as_rows(call_on_any(model, inputs), inputs)
-    if not outputs.isfinite().all():
-        raise PathKernelError("The model's outputs are NaN or infinite. Look for missing values in the inputs.")
-    return outputs.to(working_dtype(outputs.dtype))
+    return widened(as_rows(call_on_any(model, inputs), inputs))
 
 
 @dataclass(frozen=True)
@@ -48,10 +46,10 @@ class Sizes:
     def block(self, gradients: int, memory: int, extra: int = 0) -> int:
         """Examples to take at once, if each has so many gradients and each of those ``extra`` more numbers."""
         each = 2 * self.activations + 3 * 8 * gradients * (self.width + extra)
-        return max(1, min(self.rows, min(memory // 4, _BLOCK_BYTES) // each))
+        return how_many(each, min(memory // 4, _BLOCK_BYTES), self.rows)
 
 
-class Network:
+class LinearisedNetwork:
     """The weights that require gradients are the uncertain ones. Where none does, all are."""
 
     def __init__(self, model: nn.Module, likelihood: Likelihood) -> None:
@@ -60,23 +58,22 @@ class Network:
         if not floating:
             raise PathKernelError("The model has no weights, so it has no posterior. Give a trained network.")
         trainable = {name: weight for name, weight in floating.items() if weight.requires_grad}
-        self._gradients = ExampleGradients(trainable or {name: w.requires_grad_() for name, w in floating.items()})
-        self.weights = {name: weight.detach() for name, weight in (trainable or floating).items()}
+        if not trainable:
+            trainable = {name: weight.requires_grad_() for name, weight in floating.items()}
+        self._evaluate = Evaluation(self.model, output_rows)
+        self._gradients = ExampleGradients(trainable)
+        self.weights = {name: weight.detach() for name, weight in trainable.items()}
         self.count = sum(weight.numel() for weight in self.weights.values())
         self.device = next(iter(self.weights.values())).device
 
     @torch.no_grad()
     def outputs(self, inputs: Batch) -> Tensor:
-        return evaluate(self.model, inputs)
+        return self._evaluate(inputs)
 
     def sizes(self, inputs: Batch) -> Sizes:
-        produced: list[Any] = []
-        with ExitStack() as hooks:  # these see frozen layers too, which leave nothing in the graph
-            for module in self.model.modules():
-                if not isinstance(module, torch.jit.ScriptModule):  # which takes no hook
-                    hooks.enter_context(module.register_forward_hook(lambda *call: produced.extend(leaves(call[2]))))
-            outputs, gradients = self.jacobian(take(inputs, slice(2)), first=1)
-        activations = bytes_in(leaf for leaf in produced if isinstance(leaf, Tensor)) // len(outputs)
+        sample = take(inputs, slice(2))
+        outputs, gradients = self.jacobian(sample, first=1)
+        activations = self._activation_bytes(sample) // len(outputs)
         width, factored = 0, True
         for name, gradient in gradients[0].items():
             weight = self.weights[name]
@@ -87,9 +84,17 @@ class Network:
 
     @torch.inference_mode(False)
     @torch.enable_grad()
+    def _activation_bytes(self, inputs: Batch) -> int:
+        """Frozen layers leave nothing in the graph, so the modules' results are counted too."""
+        with results_of(self.model.modules()) as results:
+            _, saved = saved_bytes(partial(self._evaluate, inputs), self.model.parameters())
+        return max(saved, bytes_in(leaf for leaf in leaves(results) if isinstance(leaf, Tensor)))
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
     def jacobian(self, inputs: Batch, first: int | None = None) -> tuple[Tensor, list[Gradients]]:
         """The outputs, and the gradients of each latent value."""
-        outputs = evaluate(self.model, inputs)
+        outputs = self._evaluate(inputs)
         latent = self.likelihood.latent(outputs)
         units = torch.eye(latent.shape[1], dtype=latent.dtype, device=latent.device)[:first]
         return outputs.detach(), [self._pull(latent, unit.expand_as(latent)) for unit in units]
@@ -98,7 +103,7 @@ class Network:
     @torch.enable_grad()
     def fisher_rows(self, inputs: Batch, probes: Iterable[Tensor]) -> list[Gradients]:
         """``Jᵀ S probe`` for each of ``probes``, ``(R,)`` or ``(B, R)``, where ``S Sᵀ`` is the Fisher information."""
-        outputs = evaluate(self.model, inputs)
+        outputs = self._evaluate(inputs)
         latent, outputs = self.likelihood.latent(outputs), outputs.detach()
         roots = (self.likelihood.fisher_root(outputs, probe.to(outputs).expand(len(outputs), -1)) for probe in probes)
         return [self._pull(latent, root) for root in roots]

@@ -16,7 +16,18 @@ if TYPE_CHECKING:
 def band(x: Any, prediction: Prediction, *, level: float = 0.9, data: Any = None, ax: "Axes | None" = None) -> "Axes":
     """The mean over ``x``, inside a band for the model's uncertainty and one that adds the noise.
 
-    ``x`` has one number for each predicted input. ``data`` is a pair ``(x, y)`` to show as points.
+    Args:
+        x: One number for each predicted input, ``(N,)`` or ``(N, 1)``.
+        prediction: What ``predict`` returned, for one real target.
+        level: The probability that each band holds.
+        data: A pair ``(x, y)`` to show as points.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        PathKernelError: If the prediction is of classes or of several targets, or ``x`` has another length.
     """
     x = _vector(x)
     if not isinstance(prediction, RealPrediction) or prediction.batch_shape != x.shape:
@@ -36,7 +47,17 @@ def band(x: Any, prediction: Prediction, *, level: float = 0.9, data: Any = None
 
 
 def calibration(prediction: Prediction, targets: Any, *, points: int = 10, ax: "Axes | None" = None) -> "Axes":
-    """How often the prediction held for held-out ``targets``, against how often it said that it would."""
+    """How often the prediction held for held-out ``targets``, against how often it said that it would.
+
+    Args:
+        prediction: What ``predict`` returned.
+        targets: The true targets, one for each predicted input.
+        points: How many points the curve has.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes, with the numbers of `calibration_curve`.
+    """
     stated, observed = calibration_curve(prediction, targets, points=points)
     ax = _axes(ax)
     ax.plot([0, 1], [0, 1], "--", color="0.6", linewidth=1)
@@ -48,7 +69,16 @@ def calibration(prediction: Prediction, targets: Any, *, points: int = 10, ax: "
 def calibration_curve(prediction: Prediction, targets: Any, *, points: int = 10) -> tuple[Tensor, Tensor]:
     """Stated and observed frequencies: of central intervals, of the likeliest class, or of a Bernoulli label being 1.
 
-    Probabilities of classes are pooled in ``points`` groups of equal size.
+    Args:
+        prediction: What ``predict`` returned.
+        targets: The true targets, one for each predicted input.
+        points: How many levels are tried. Probabilities of classes are pooled in so many groups of equal size.
+
+    Returns:
+        The stated and the observed frequencies, as two vectors.
+
+    Raises:
+        PathKernelError: If the targets do not have the prediction's shape.
     """
     targets = prediction.align(targets)
     if targets.shape != prediction.batch_shape:

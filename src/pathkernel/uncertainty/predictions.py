@@ -34,7 +34,7 @@ class Prediction(Distribution):
     def align(self, targets: Any) -> Tensor:
         """``targets`` in this distribution's shape, type and device."""
         targets = targets if isinstance(targets, Tensor) else torch.from_numpy(np.array(targets))
-        targets = targets.to("cpu", torch.float64)
+        targets = targets.cpu().double()
         return targets[..., 0] if targets.shape == (*self.batch_shape, 1) else targets
 
 
@@ -42,7 +42,14 @@ class RealPrediction(Prediction):
     """A prediction of real numbers."""
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
-        """The lower and upper ends of the central interval that holds the target with probability ``level``."""
+        """The lower and upper ends of the central interval that holds the target with probability ``level``.
+
+        Args:
+            level: A probability between 0 and 1.
+
+        Returns:
+            Two tensors in the shape of ``mean``.
+        """
         if not 0 < level < 1:
             raise PathKernelError(f"level is a probability between 0 and 1, such as 0.9, but got {level}.")
         tail = torch.tensor((1 - level) / 2, dtype=torch.float64)

@@ -10,8 +10,13 @@ def weight_decay(prior_std: float, *, examples: int) -> float:
 
     It is the ``weight_decay`` of SGD and Adam. AdamW's decoupled decay is no prior.
 
-    >>> weight_decay(0.5, examples=1000)
-    0.004
+    Args:
+        prior_std: The prior's standard deviation.
+        examples: N, the size of the training set.
+
+    Examples:
+        >>> weight_decay(0.5, examples=1000)
+        0.004
     """
     check_positive(prior_std=prior_std, examples=examples)
     return 1 / (examples * prior_std**2)
@@ -20,8 +25,13 @@ def weight_decay(prior_std: float, *, examples: int) -> float:
 def ridge(prior_std: float, *, noise: float) -> float:
     """The penalty, ``noise² / std²``, that is this prior under a summed squared error: scikit-learn's ``alpha``.
 
-    >>> ridge(2.0, noise=0.5)
-    0.0625
+    Args:
+        prior_std: The prior's standard deviation.
+        noise: The standard deviation of the targets' noise.
+
+    Examples:
+        >>> ridge(2.0, noise=0.5)
+        0.0625
     """
     check_positive(prior_std=prior_std, noise=noise)
     return (noise / prior_std) ** 2
@@ -36,8 +46,18 @@ def prior_std(
 ) -> float:
     """The prior's width, from ``weight_decay`` and ``examples``, or from ``ridge`` and ``noise``.
 
-    >>> prior_std(weight_decay=0.004, examples=1000), prior_std(ridge=0.0625, noise=0.5)
-    (0.5, 2.0)
+    Args:
+        weight_decay: The coupled weight decay of SGD or Adam, on a mean negative log-likelihood.
+        examples: The size of the training set.
+        ridge: The penalty on a summed squared error.
+        noise: The standard deviation of the targets' noise.
+
+    Raises:
+        PathKernelError: Unless exactly one of the two pairs is given, with positive numbers.
+
+    Examples:
+        >>> prior_std(weight_decay=0.004, examples=1000), prior_std(ridge=0.0625, noise=0.5)
+        (0.5, 2.0)
     """
     if weight_decay is not None and examples is not None and ridge is None and noise is None:
         check_positive(weight_decay=weight_decay, examples=examples)

@@ -178,4 +178,4 @@ def _solve(factor: Tensor, columns: Tensor) -> Tensor:
 def _finite(values: Tensor) -> Tensor:
     if not torch.stack(values.aminmax()).isfinite().all():
         raise PathKernelError("The kernel's values are NaN or infinite. Look for missing values in the inputs.")
-    return values.detach().to("cpu", torch.float64)
+    return values.detach().cpu().double()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pathkernel.core.batches import Batch
 from pathkernel.core.calling import snapshot
 from pathkernel.core.errors import PathKernelError
-from pathkernel.core.memory import Size, bytes_in
+from pathkernel.core.memory import CORE_CACHE, Size, bytes_in
 from pathkernel.kernels.base import Kernel
 from pathkernel.kernels.blocks import Blocks, fit
 from pathkernel.kernels.infinite.layers import Input, Layer, Moments, State, same_position
@@ -20,7 +20,7 @@ from pathkernel.kernels.infinite.trace import place_of, refusal, trace
 
 Summaries = dict[Layer, Tensor]
 
-_CACHED = 2**16  # numbers in a state that stays in the processor's cache
+_CACHED = CORE_CACHE // 32  # numbers in a state, of which four stay in the cache
 _TEMPORARIES = 12  # states alive inside one layer
 
 # Tracing needs the shape of an example, so it waits for the first call. These are known to fail without it.
@@ -40,14 +40,26 @@ def nngp(
 ) -> Kernel:
     """The covariance ``E[f(x) f(x')]`` of one output over random weights, as the hidden layers grow without bound.
 
-    Weights are ``N(0, weight_std² / fan_in)`` and biases ``N(0, bias_std²)``. A scale that is left out is that of
-    torch's default initialisation. Only the architecture is read, in eval mode. Results are float64.
-    Lee and others, "Deep Neural Networks as Gaussian Processes" (2018).
+    See Lee and others, "Deep Neural Networks as Gaussian Processes" (2018).
 
-    >>> model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 1))
-    >>> nngp(model, weight_std=2**0.5, bias_std=0)(torch.eye(2))
-    tensor([[1.0000, 0.3183],
-            [0.3183, 1.0000]], dtype=torch.float64)
+    Args:
+        model: A module of Linear, Conv, average pooling, LayerNorm, sums and elementwise functions. Only its
+            architecture is read, in eval mode.
+        weight_std: Weights are ``N(0, weight_std² / fan_in)``. By default, the scale of torch's initialisation.
+        bias_std: Biases are ``N(0, bias_std²)``. By default, the scale of torch's initialisation.
+        memory: The bytes to work in, such as ``"2GB"``, apart from the result.
+
+    Returns:
+        A `Kernel`. ``k(a, b)`` is ``(N, M)``, in float64 on the CPU.
+
+    Raises:
+        PathKernelError: If a layer has no such limit. Some show only at the kernel's first call.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 1))
+        >>> nngp(model, weight_std=2**0.5, bias_std=0)(torch.eye(2))
+        tensor([[1.0000, 0.3183],
+                [0.3183, 1.0000]], dtype=torch.float64)
     """
     return InfiniteKernel(model, Prior(weight_std, bias_std, None), memory)
 
@@ -60,16 +72,31 @@ def ntk(
     parameterization: Literal["standard", "ntk"] = "standard",
     memory: Size | None = None,
 ) -> Kernel:
-    """The tangent kernel ``∇f(x) · ∇f(x')`` of one output, in the limit and with the weights of :func:`nngp`.
+    """The tangent kernel ``∇f(x) · ∇f(x')`` of one output at random weights, as the hidden layers grow without bound.
 
-    ``"standard"`` differentiates by the weights as torch stores them, so it is what ``tangent_kernel`` of the module
-    approaches, and grows with the module's widths. ``"ntk"`` differentiates by weights of unit variance, and widths
-    play no part. Frozen parameters add nothing. Jacot, Gabriel and Hongler, "Neural Tangent Kernel" (2018).
+    See Jacot, Gabriel and Hongler, "Neural Tangent Kernel" (2018).
 
-    >>> model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 1))
-    >>> ntk(model, weight_std=2**0.5, bias_std=0, parameterization="ntk")(torch.eye(2))
-    tensor([[2.0000, 0.3183],
-            [0.3183, 2.0000]], dtype=torch.float64)
+    Args:
+        model: A module of Linear, Conv, average pooling, LayerNorm, sums and elementwise functions. Only its
+            architecture is read, in eval mode. Frozen parameters add nothing.
+        weight_std: Weights are ``N(0, weight_std² / fan_in)``. By default, the scale of torch's initialisation.
+        bias_std: Biases are ``N(0, bias_std²)``. By default, the scale of torch's initialisation.
+        parameterization: ``"standard"`` differentiates by the weights as torch stores them, so it is what
+            `tangent_kernel` of the module approaches, and grows with the module's widths. ``"ntk"`` differentiates by
+            weights of unit variance, and widths play no part.
+        memory: The bytes to work in, such as ``"2GB"``, apart from the result.
+
+    Returns:
+        A `Kernel`. ``k(a, b)`` is ``(N, M)``, in float64 on the CPU.
+
+    Raises:
+        PathKernelError: If a layer has no such limit. Some show only at the kernel's first call.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 1))
+        >>> ntk(model, weight_std=2**0.5, bias_std=0, parameterization="ntk")(torch.eye(2))
+        tensor([[2.0000, 0.3183],
+                [0.3183, 2.0000]], dtype=torch.float64)
     """
     if parameterization not in ("standard", "ntk"):
         raise PathKernelError(f"parameterization is {parameterization!r}. Give 'standard' or 'ntk'.")
@@ -84,6 +111,8 @@ class InfiniteKernel(Kernel):
                 raise PathKernelError(f"{name} is {scale}. Give a finite number that is not negative.")
         model = snapshot(model).cpu()
         for name, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise refusal(place_of(name, module), "TorchScript hides its layers. Give the module it was made from")
             if isinstance(module, _NO_LIMIT):
                 raise refusal(place_of(name, module), "replace it with Linear, Conv, average pooling or LayerNorm")
         if not list(model.parameters()):
@@ -185,7 +214,7 @@ def _examples(batch: Batch) -> Tensor:
             f"An infinite-width kernel takes one tensor or array of numbers, but got a {type(batch).__name__} of other "
             "things. Give the inputs alone, with any text encoded as numbers."
         )
-    batch = batch.to("cpu", torch.float64)
+    batch = batch.cpu().double()
     if not batch.sum().isfinite():
         raise PathKernelError("The examples hold NaN or infinity. Fill in or drop those values.")
     return batch
