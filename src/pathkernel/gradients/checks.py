@@ -103,10 +103,8 @@ def _close(found: Tensor, expected: Tensor) -> bool:
 
 
 def _convolutions(draw: Draw) -> list[Tensor]:
-    channels_last = draw(2, 8, 4, 4).contiguous(memory_format=torch.channels_last)
     return [
         F.conv2d(draw(2, 2, 5, 6), draw(3, 2, 2, 3), draw(3), stride=(2, 1), padding=(1, 2), dilation=(1, 2)),
-        F.conv2d(channels_last, draw(32, 8, 2, 2), draw(32)),
         F.conv2d(draw(2, 2, 2, 2), draw(16, 2, 2, 2), draw(16)),
         F.conv_transpose1d(draw(2, 4, 3), draw(4, 1, 2), draw(2), stride=2, output_padding=1, groups=2),
     ]

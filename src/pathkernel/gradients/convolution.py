@@ -13,7 +13,6 @@ from pathkernel.core.torch_private import Node, aten, saved
 from pathkernel.gradients.factors import Dense, Gradient, Group, Outer, summed_rows
 
 _FEW_CHANNELS = 8  # too few to fill a vector register
-_MANY_FILTERS = 32  # enough to repay copying the patches that they share
 
 
 class Geometry(NamedTuple):
@@ -40,9 +39,7 @@ def weight_gradient(node: Node, delta: Tensor, group: Group) -> Gradient:
     filters, length = weight.flatten(1).shape
     if 4 * positions * (filters + length) < filters * length:  # a wide layer on a small image
         return _as_factors(group(inputs, 1), weight.shape, group(delta, 1), geometry)
-    # Few channels make a poor group, and channels-last images would have to be rearranged for one.
-    is_channels_last = inputs.stride(1) == 1
-    if inputs.shape[1] < _FEW_CHANNELS or (is_channels_last and filters >= _MANY_FILTERS):
+    if inputs.shape[1] < _FEW_CHANNELS:  # they make a poor group
         return _from_patches(group(inputs, 1), weight.shape, group(delta, 1), geometry)
     return _by_grouped_convolution(inputs, weight, delta, geometry, group)
 
@@ -62,46 +59,32 @@ def _by_grouped_convolution(inputs: Tensor, weight: Tensor, delta: Tensor, geome
 
 
 def _as_factors(images: Tensor, shape: torch.Size, deltas: Tensor, geometry: Geometry) -> Outer:
-    patches = _planar_patches(images.flatten(0, 1), shape, geometry).mT
+    patches = _patches(images.flatten(0, 1), shape, geometry).mT
     patches = patches.reshape(len(images), -1, shape[1:].numel())
     return Outer(deltas.flatten(3).mT.flatten(1, 2), patches, shape)
 
 
 def _from_patches(images: Tensor, shape: torch.Size, deltas: Tensor, geometry: Geometry) -> Dense:
-    """The patches are copied in the order that has the longer runs, and only as many as stay in the cache."""
+    """Only as many patches are copied at once as stay in the cache."""
     by_example = images.shape[:2]
     images, deltas = images.flatten(0, 1), deltas.flatten(0, 1).flatten(2)
     filters, length = shape[0], shape[1:].numel()
     count = len(images)
     if images.is_cpu:
         count = how_many(length * deltas.shape[2] * images.element_size(), CORE_CACHE)
-    parts = list(zip(images.split(count), deltas.split(count), strict=True))
-    if shape[1] < _FEW_CHANNELS:
-        values = images.new_empty(len(images), length, filters)
-        for (image, delta), out in zip(parts, values.split(count), strict=True):
-            torch.bmm(_planar_patches(image.contiguous(), shape, geometry), delta.mT, out=out)
-        values = values.mT.contiguous().view(-1, *shape)
-    else:
-        values = images.new_empty(len(images), filters, length)
-        for (image, delta), out in zip(parts, values.split(count), strict=True):
-            patches = _windows(image, shape, geometry).movedim(1, -1)
-            torch.bmm(delta, patches.reshape(len(image), -1, length), out=out)
-        values = values.unflatten(2, (*shape[2:], -1)).movedim(4, 2)
+    values = images.new_empty(len(images), length, filters)
+    for image, delta, out in zip(images.split(count), deltas.split(count), values.split(count), strict=True):
+        torch.bmm(_patches(image.contiguous(), shape, geometry), delta.mT, out=out)
+    values = values.mT.contiguous().view(-1, *shape)
     return Dense(summed_rows(values.unflatten(0, by_example)))
 
 
-def _planar_patches(images: Tensor, shape: torch.Size, geometry: Geometry) -> Tensor:
-    """``(B, weights in a filter, positions)``."""
-    windows = _windows(images, shape, geometry).permute(0, 1, 4, 5, 2, 3)
-    return windows.contiguous().flatten(1, 3).flatten(2)
-
-
-def _windows(images: Tensor, shape: torch.Size, geometry: Geometry) -> Tensor:
-    """A view ``(B, channels, *positions, *size)`` of what the filter meets. Copying it is faster than ``F.unfold``."""
+def _patches(images: Tensor, shape: torch.Size, geometry: Geometry) -> Tensor:
+    """What the filter meets, ``(B, weights in a filter, positions)``. Copying a view is faster than ``F.unfold``."""
     vertical, horizontal = geometry.padding[0], geometry.padding[-1]
     windows = F.pad(images, (horizontal, horizontal, vertical, vertical))
     for axis, end in (2, 0), (3, -1):  # a setting may hold one number for both axes
         dilation = geometry.dilation[end]
         reach = dilation * (shape[axis] - 1) + 1
         windows = windows.unfold(axis, reach, geometry.stride[end])[..., ::dilation]
-    return windows
+    return windows.permute(0, 1, 4, 5, 2, 3).contiguous().flatten(1, 3).flatten(2)

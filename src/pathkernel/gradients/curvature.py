@@ -40,9 +40,6 @@ class CurvatureProduct(ABC):
     def _apply(self, directions: Mapping[str, Tensor]) -> tuple[Tensor | None, Images]: ...
 
 
-Curvature = CurvatureProduct
-
-
 class Hessian(CurvatureProduct):
     """``H u``, by differentiating the gradient again."""
 

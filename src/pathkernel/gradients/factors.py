@@ -17,6 +17,7 @@ Group = Callable[[Tensor, int], Tensor]
 """``group(tensor, k)`` sorts the rows in the first k dimensions by example: ``(B, rows each, *other dimensions)``."""
 _CACHED_ELEMENTS = SHARED_CACHE // 16  # formed gradients share the cache with the directions
 _DEVICE_ELEMENTS = 2**26
+_UNITS_AT_ONCE = 256  # their weighted inputs stay in the cache
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -134,13 +135,32 @@ class Outer(Gradient):
             total.baddbmm_(left, right, alpha=alpha)
 
     def gram(self, other: Gradient, metric: Metric = 1.0) -> Tensor:
-        if not isinstance(other, Outer) or isinstance(metric, Tensor) or not self.cheaper_as_factors(other):
+        if not isinstance(other, Outer):
+            return super().gram(other, metric)
+        if isinstance(metric, Tensor) and metric.is_cpu and self.rank == other.rank == 1:
+            return self._gram_by_active_units(other, metric)
+        if isinstance(metric, Tensor) or not self.cheaper_as_factors(other):
             return super().gram(other, metric)
         pairs = inner_products(self.left.flatten(0, 1) * metric, other.left.flatten(0, 1))
         pairs *= inner_products(self.right.flatten(0, 1), other.right.flatten(0, 1))
         if self.rank == other.rank == 1:
             return pairs
         return pairs.view(len(self.left), self.rank, -1, other.rank).sum((1, 3))
+
+    def _gram_by_active_units(self, other: "Outer", metric: Tensor) -> Tensor:
+        """Each unit of a linear layer has its own row of the metric. ReLU leaves about half of the units idle."""
+        deltas, inputs = self.left[:, 0], self.right[:, 0]
+        their_deltas, their_inputs = other.left[:, 0].T.contiguous(), other.right[:, 0].contiguous()
+        metric = metric.reshape(deltas.shape[1], -1)
+        total = deltas.new_zeros(len(deltas), len(their_inputs))
+        for active in deltas.nonzero().split(_UNITS_AT_ONCE):
+            rows, units = active.T
+            weighted = inputs.index_select(0, rows).mul_(metric.index_select(0, units))
+            products = inner_products(weighted, their_inputs)
+            products *= their_deltas.index_select(0, units)
+            products *= deltas[rows, units, None]
+            total.index_add_(0, rows, products)
+        return total
 
     def squared_norms(self, metric: Metric = 1.0) -> Tensor:
         if isinstance(metric, Tensor) and self.rank == 1:

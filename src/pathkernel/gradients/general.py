@@ -84,8 +84,6 @@ class Products:
     def recheck(self) -> None:
         self._checked.clear()
 
-    doubt = recheck
-
     def __call__(
         self, values: Tensor, weights: Tensor, inputs: Sequence[Tensor], directions: Sequence[Tensor]
     ) -> Tensor:

@@ -1,10 +1,11 @@
 """Small subspaces that a query's gradient cannot leave, however the weights move.
 
-Sums of such gradients are kept as coordinates, which are far fewer than the parameter's elements.
+Sums of such gradients are kept as coordinates, which are far fewer than the parameter's elements. See
+docs/method.md, "Confined gradients".
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +26,8 @@ class Subspace(ABC):
         if isinstance(gradient, Lookup):
             return Rows.used_by(gradient)
         if isinstance(gradient, Outer) and gradient.rank == 1:
-            return Span(F.normalize(gradient.right[:, 0], dim=1, eps=1e-30), gradient.right, gradient.shape)
+            units = F.normalize(gradient.right[:, 0], dim=1, eps=1e-30)
+            return Span(units, gradient.right, gradient.shape)
         return None
 
     @property
@@ -131,8 +133,9 @@ class Rows(Subspace):
         return self.rows.shape[1], self.shape[1]
 
     def take(self, rows: Tensor) -> "Rows":
-        own = (part[rows] for part in (self.indices, self.slots, self.rows, self.real))
-        return Rows(*own, self.places, self.count, self.shape)  # type: ignore[call-arg,arg-type]
+        return replace(
+            self, indices=self.indices[rows], slots=self.slots[rows], rows=self.rows[rows], real=self.real[rows]
+        )
 
     def gradient(self, coordinates: Tensor) -> Gradient:
         return Lookup(self.rows, coordinates, self.shape)
@@ -155,7 +158,9 @@ class Rows(Subspace):
         shape = torch.Size((self.count + 1, self.shape[1]))
         own = Lookup(self.places[self.rows], coordinates, shape)
         other = Lookup(self.places[gradient.indices], gradient.values, shape)
-        return other.dot(own.dense()) if len(coordinates) <= len(gradient.values) else own.dot(other.dense()).T
+        if len(coordinates) <= len(gradient.values):  # the smaller side is formed
+            return other.dot(own.dense())
+        return own.dot(other.dense()).T
 
     def _project_each(self, dense: Tensor) -> Tensor:
         return dense.take_along_dim(self.rows[..., None], 1) * self.real
@@ -163,5 +168,6 @@ class Rows(Subspace):
 
 def _differ(one: Tensor, other: Tensor) -> Tensor:
     """Whether any query's part differs by more than rounding."""
-    gaps, sizes = (torch.linalg.vector_norm(each.flatten(1), dim=1) for each in (one - other, one))
+    gaps = torch.linalg.vector_norm((one - other).flatten(1), dim=1)
+    sizes = torch.linalg.vector_norm(one.flatten(1), dim=1)
     return (gaps > _ROUNDING * torch.finfo(one.dtype).eps * sizes).any()

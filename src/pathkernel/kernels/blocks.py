@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 import torch
 
 from pathkernel.core.batches import Batch, batch_size
+from pathkernel.core.data import blocks
 from pathkernel.core.spans import Examples
 
 Features = TypeVar("Features")
@@ -28,25 +29,29 @@ class Blocks(Generic[Features]):
     outputs: int = 1
 
     def spans(self, examples: Examples) -> list[slice]:
-        starts = (
-            (start, each.stop) for each in examples.stretches for start in range(each.start, each.stop, self.rows)
-        )
-        return [slice(start, min(start + self.rows, stop)) for start, stop in starts]
+        spans = []
+        for stretch in examples.stretches:
+            for start in range(stretch.start, stretch.stop, self.rows):
+                spans.append(slice(start, min(start + self.rows, stretch.stop)))
+        return spans
 
     def batches(self, batch: Batch) -> Iterator[Batch]:
-        examples = Examples.of(batch)
-        return map(examples.read, self.spans(examples))
+        return blocks(batch, self.rows)
 
     def pairs(self, a: Examples, b: Examples | None) -> Iterator[tuple[slice, slice, Features, Features]]:
         """The rows, columns and two features of each block. Without ``b``, only those on and above the diagonal."""
-        left, right = self.spans(a), self.spans(b or a)
+        symmetric, b = b is None, b or a
+        left, right = self.spans(a), self.spans(b)
         held: dict[int, Features] = {}
         for first in range(0, len(left), self.held):
             held.clear()
-            held.update((i, self.embed(a.read(span))) for i, span in enumerate(left[first : first + self.held], first))
-            for j in range(0 if b else first, len(right)):
-                columns = self.embed((b or a).read(right[j])) if b or j not in held else held[j]
-                yield from ((left[i], right[j], held[i], columns) for i in held if b or i <= j)
+            for i, span in enumerate(left[first : first + self.held], first):
+                held[i] = self.embed(a.read(span))
+            for j in range(first if symmetric else 0, len(right)):
+                columns = held[j] if symmetric and j in held else self.embed(b.read(right[j]))
+                for i in held:
+                    if i <= j or not symmetric:
+                        yield left[i], right[j], held[i], columns
 
     def gram(self, a: Batch, b: Batch | None, total: torch.Tensor | None = None) -> torch.Tensor:
         """The Gram matrix on the CPU, added into ``total`` where that is given."""

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pathkernel.core.asking import gains_from_channels_last
 from pathkernel.core.batches import Batch, batch_size, channels_last, leaves, take
 from pathkernel.core.calling import adopt, call_on_any, snapshot
 from pathkernel.core.errors import PathKernelError
@@ -18,7 +19,6 @@ from pathkernel.gradients import ExampleGradients, Metric, working_dtype
 from pathkernel.kernels.base import Kernel
 from pathkernel.kernels.blocks import Blocks, fit
 from pathkernel.kernels.products import Jacobians, for_many_products
-from pathkernel.replay.queries import gains_from_channels_last
 
 Output = Literal["trace", "full"] | int | Callable[[Any, Batch], Tensor]
 

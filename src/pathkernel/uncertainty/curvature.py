@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import ClassVar, Self
 
 import torch
@@ -153,11 +154,7 @@ def _join(blocks: Sequence[Gradients]) -> Gradients:
 
 
 def _gram(a: Gradients, b: Gradients) -> Tensor:
-    products = (a[name].gram(b[name]) for name in a)
-    total = next(products)
-    for product in products:
-        total += product
-    return total
+    return reduce(Tensor.add_, (a[name].gram(b[name]) for name in a))
 
 
 def _within_examples(gradient: Gradient, latents: int) -> Tensor:
