@@ -101,3 +101,25 @@ MODELS = {
     "recurrent": (Recurrent, lambda n: torch.randn(n, 3, 2).double()),
     "last layer only": (last_layer_only, lambda n: torch.randn(n, 3).double()),
 }
+
+
+def kronecker_variance(model, inputs, queries, ridge, factored):
+    """EK-FAC's `J (H + ridge)⁻¹ Jᵀ` and evidence spectrum for one output, from whole per-example gradients.
+
+    `factored` has, for the weights that are seen as sums of outer products, the rows of both factors.
+    """
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    sizes = [weight.numel() for weight in weights.values()]
+    train, test = (jacobian(model, x)[:, 0].split(sizes, 1) for x in (inputs, queries))
+    variance, spectrum, energies = 0, [], []
+    for (name, weight), seen, asked in zip(weights.items(), train, test, strict=True):
+        basis = torch.eye(weight.numel(), dtype=weight.dtype)
+        if weight.ndim > 1:
+            matrices = seen.view(len(seen), len(weight), -1)
+            sides = factored.get(name, (matrices.mT.flatten(0, 1), matrices.flatten(0, 1)))
+            basis = torch.kron(*(torch.linalg.eigh(side.T @ side)[1].contiguous() for side in sides))
+        values = (seen @ basis).square().sum(0)
+        variance = variance + ((asked @ basis).square() / (values + ridge)).sum(1)
+        spectrum.append(values)
+        energies.append(values * (weight.detach().flatten() @ basis).square())
+    return variance, torch.cat(spectrum), torch.cat(energies)

@@ -48,6 +48,34 @@ def test_the_kronecker_form_is_near_the_exact_one_for_any_module(model, inputs):
     assert_close(found.logit_variance, expected, rtol=0.5, atol=0)
 
 
+def test_the_kronecker_form_is_that_of_whole_gradients_in_its_eigenbasis():
+    features = nn.Sequential(nn.Conv1d(2, 3, 2), nn.Tanh(), nn.Linear(4, 2), nn.Tanh(), nn.Flatten(), nn.Linear(6, 4))
+    model = nn.Sequential(*features, nn.Tanh(), nn.Linear(4, 1)).double()
+    x, queries = torch.randn(50, 2, 5).double(), torch.randn(6, 2, 5).double()
+    factored = {}
+    for layer in 2, 5, 7:  # the first of them meets each example at three positions
+        inputs = model[:layer](x)
+        outputs = model[layer](inputs)
+        (deltas,) = torch.autograd.grad(model[layer + 1 :](outputs).sum(), outputs)
+        factored[f"{layer}.weight"] = deltas.flatten(0, -2), inputs.detach().flatten(0, -2)
+    variance, values, energies = naive.kronecker_variance(model, x, queries, 0.3**2 / 2**2, factored)
+    fitted = pk.posterior(model, (x, torch.randn(50)), Gaussian(0.3), prior_std=2, method="kronecker")
+    assert_close(fitted.predict(queries).model_uncertainty, 0.3**2 * variance)
+    found = fitted._curvature.spectrum(fitted._network.weights)
+    assert_close([each.sort().values for each in found], [values.sort().values, energies.sort().values])
+
+
+@pytest.mark.parametrize(("count", "form"), [(9, "function space"), (60, "weight space")])
+def test_the_evidence_gets_the_spectrum_of_the_gauss_newton_matrix(count, form):
+    model, x = mlp(1).double(), torch.randn(count, 3).double()
+    rows, weights = naive.jacobian(model, x)[:, 0], nn.utils.parameters_to_vector(model.parameters()).detach()
+    fitted = pk.posterior(model, (x, torch.randn(count)), Gaussian(1.0))
+    values, energies = fitted._curvature.spectrum(fitted._network.weights)
+    assert fitted.form == form
+    assert_close(values.flip(0), torch.linalg.svdvals(rows).square())
+    assert_close((values * energies).sum(), (rows.T @ rows @ weights).square().sum())
+
+
 @pytest.mark.parametrize("right_multiplied", [False, True])
 def test_the_kronecker_form_is_exact_where_the_curvature_is_a_kronecker_product(right_multiplied):
     class Projection(nn.Linear):
@@ -194,6 +222,23 @@ def test_a_state_round_trips_through_safetensors(count, method, form):
         Posterior.from_state_dict(state, mlp(3), Categorical())
     with pytest.raises(pk.PathKernelError, match="incomplete"):
         Posterior.from_state_dict({key: state[key] for key in state if "values" not in key}, model, Categorical())
+
+
+@each_form
+def test_the_default_dtype_does_not_matter(count, method, form):
+    model, x, y = mlp(3), torch.randn(count, 3), torch.randint(3, (count,))
+
+    def answers():
+        process = pk.GaussianProcess(pk.tangent_kernel(model), task="classification").fit(x, y)
+        fitted = pk.posterior(model, (x, y), Categorical(), method=method)
+        return process.predict(x).probs, fitted.predict(x).probs, pk.ntk(model)(x)
+
+    expected = answers()
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_close(answers(), expected, rtol=1e-4, atol=1e-5)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_the_model_and_the_posterior_leave_each_other_alone():
