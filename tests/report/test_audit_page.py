@@ -1,14 +1,16 @@
 import csv
-import time
+import dataclasses
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from pathkernel.core.errors import PathKernelError
-from pathkernel.report import Doubts, View, write_audit
-from tests.report.test_scores import MARKUP, texts
+from pathkernel.report import Doubts, Finding, Source, View, write_audit
+from tests.report.conftest import boxes, click, download, press, texts, wait_for
+from tests.report.test_scores import MARKUP
 
+ENTER, ESCAPE = "\ue007", "\ue00c"
 SIZE = 120
 DOUBTS = Doubts(
     ids=np.arange(SIZE),
@@ -18,37 +20,45 @@ DOUBTS = Doubts(
     suggested=["odd"] * SIZE,
     evidence=[[] if j < 110 else [j - 100, 3] for j in range(SIZE)],
 )
+TEXTS = [f"Text number {j}." for j in range(SIZE)]
+TEXTS[20:23] = ["A small Café", "café, small", "word " * 300 + "needle"]
+SOURCE = Source(
+    columns=["ticket", "body", "label"],
+    cells=[[f"T-{9000 + j}", TEXTS[j], DOUBTS.labels[j]] for j in range(SIZE)],
+    texts=["body"],
+    target="label",
+    fingerprints=[f"x{j}" for j in range(SIZE)],
+    command="pathkernel apply data.csv",
+)
 
 
 @pytest.fixture
 def page(tmp_path, browse):
-    def open_page(doubts=DOUBTS, show=lambda j: View(texts=(f"Text number {j}.",))):
-        return browse(write_audit(tmp_path / "audit.html", doubts, show))
+    def open_page(doubts=DOUBTS, show=lambda j: View(texts=(TEXTS[j],)), width=1280, **options):
+        return browse(write_audit(tmp_path / "audit.html", doubts, show, **options), width)
 
     return open_page
 
 
-@pytest.fixture
-def export(tmp_path, chromium):
-    def rows():
-        chromium.execute_cdp_cmd("Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(tmp_path)})
-        chromium.find_element("id", "export").send_keys(" ")
-        file, deadline = tmp_path / "labels-to-check.csv", time.monotonic() + 30
-        while not (file.exists() and file.stat().st_size) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        with file.open(encoding="utf-8-sig", newline="") as lines:
-            return list(csv.reader(lines))
-
-    return rows
+def lines_of(file):
+    with file.open(encoding="utf-8-sig", newline="") as lines:
+        return list(csv.reader(lines))
 
 
 def listed(page):
     return page.execute_script("return [...document.querySelectorAll('.row > .id')].map(cell => +cell.textContent)")
 
 
-def press(page, *keys):
-    for key in keys:
-        page.switch_to.active_element.send_keys(key)
+def decided(page):
+    return texts(page, ".controls [aria-pressed=true]")
+
+
+def current(page):
+    return page.execute_script("return +document.activeElement.closest('.row').querySelector('.id').textContent")
+
+
+def choose(page, value):
+    page.find_element("css selector", f"option[value='{value}']").click()
 
 
 def test_the_most_doubtful_come_first_a_page_at_a_time(page):
@@ -56,58 +66,169 @@ def test_the_most_doubtful_come_first_a_page_at_a_time(page):
     assert texts(shown, ".finding")[0].startswith("10 of 120 labels (8.3%) look wrong.")
     assert listed(shown) == list(range(119, 69, -1))
     assert len(texts(shown, ".flag")) == 10
-    shown.find_element("id", "next").click()
+    click(shown, "#next")
     assert listed(shown) == list(range(69, 19, -1))
+
+
+def test_the_page_says_what_the_number_beside_a_row_means(page):
+    assert "It is not a probability" in texts(page(), "#meaning")[0]
+    shown = page(dataclasses.replace(DOUBTS, probability=np.arange(SIZE) / 119))
+    assert texts(shown, "#meaning")[0].startswith("Chance wrong is how likely")
+    assert texts(shown, ".score b")[:3] == ["over 99%", "over 99%", "98%"]
 
 
 def test_columns_sort_as_numbers_and_ties_keep_the_most_doubtful_first(page):
     shown = page()
-    shown.find_element("css selector", "[data-sort=ids] button").send_keys(" ")
+    click(shown, "[data-sort=ids] button")
     assert listed(shown) == list(range(50))
     for first in (118, 119):
-        shown.find_element("css selector", "[data-sort=labels] button").send_keys(" ")
+        click(shown, "[data-sort=labels] button")
         assert listed(shown)[:3] == [first, first - 2, first - 4]
 
 
-def test_filters_combine(page):
+def test_filters_combine_and_say_what_they_hide(page):
     shown = page()
-    shown.find_element("css selector", "option[value=flagged]").click()
-    shown.find_element("css selector", "option[value=even]").click()
+    choose(shown, "flagged")
+    choose(shown, "even")
     assert listed(shown) == [118, 116, 114, 112, 110]
-    shown.find_element("id", "search").send_keys("NUMBER 114")
-    assert listed(shown) == [114]
-    press(shown, "j")
+    press(shown, "/NUMBER 15")
     assert texts(shown, "#status") == ["No example matches"]
+    click(shown, "#hidden-matches")
+    assert listed(shown) == [15]
 
 
-def test_evidence_opens_below_its_row(page):
+def test_search_finds_ids_row_numbers_phrases_accents_and_late_words(page):
+    shown = page(source=SOURCE)
+    expected = {"t-9007": [7], "row 11": [11], "#1": [1], "11": [11], "needle": [22], '"small cafe"': [20]}
+    for query, rows in (expected | {"cafe": [21, 20], "small CAFÉ": [20, 21]}).items():
+        shown.execute_script("byId('search').value = arguments[0]; byId('search').oninput()", query)
+        assert listed(shown) == rows, query
+
+
+def test_enter_and_escape_leave_the_search_and_j_goes_on_from_the_rows_in_view(page):
     shown = page()
-    shown.find_element("css selector", ".opener").send_keys(" ")
-    assert texts(shown, ".evidence .text") == ["Text number 19.", "Text number 3."]
-    press(shown, " ")
-    assert texts(shown, ".evidence") == []
+    press(shown, f"/number{ENTER}j")
+    assert current(shown) == 118
+    press(shown, f"/{ESCAPE}")
+    assert shown.find_element("id", "search").get_attribute("value") == "number"
+    shown.execute_script("document.querySelectorAll('.row')[30].scrollIntoView()")
+    press(shown, "3")
+    assert (current(shown), decided(shown)) == (89, [])
+    press(shown, "j")
+    assert current(shown) == 88
 
 
-def test_rows_ticked_by_keyboard_survive_a_filter_and_are_exported(page, export):
+def test_the_first_evidence_shows_and_the_rest_opens(page):
     shown = page()
-    press(shown, "j", "j", " ", "/", "number 7.")
-    shown.find_element("id", "tick-all").send_keys(" ")
-    header, *rows = export()
-    assert header == ["id", "label", "suggested", "score", "flagged", "evidence"]
-    assert rows[0] == ["118", "even", "odd", "18", "true", "18, 3"]
-    assert [int(row[0]) for row in rows[1:]] == list(range(117, 0, -10))
+    assert texts(shown, ".row:first-child .words") == ["Text number 19.", ""]
+    click(shown, ".opener")
+    assert texts(shown, ".row:first-child .words") == ["Text number 19.", "Text number 3."]
 
 
-def test_users_text_stays_text_on_the_page_and_in_the_export(page, export):
-    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t1"]
+def test_a_findings_rows_are_tagged_and_listed_group_by_group(page):
+    copies = Finding("Copies", "Some rows repeat.", [[5, 90], [60, 7]], tag="copy", table=[["class"], [MARKUP]])
+    shown = page(findings=[Finding("Predictability", "Good."), copies])
+    assert texts(shown, ".summary td") == [MARKUP]
+    click(shown, "[data-finding]")
+    assert listed(shown) == [5, 90, 60, 7]
+    assert texts(shown, ".tag") == ["copy"] * 4
+    assert texts(shown, ".evidence .name") == ["id 90", "id 5", "id 7", "id 60"]
+
+
+def test_keys_decide_rows_and_undo_goes_back(page):
+    shown = page()
+    press(shown, f"j1234new{ENTER}4ev{ENTER}")
+    assert decided(shown) == ["Keep", "Relabel as odd", "Drop", "Relabel as new", "Relabel as even"]
+    assert texts(shown, "#tally") == ["5 of 10 flagged reviewed: 1 kept, 3 relabelled, 1 dropped"]
+    press(shown, "uu")
+    assert (len(decided(shown)), current(shown)) == (3, 116)
+
+
+def test_decisions_and_filters_outlive_the_tab_but_belong_to_their_data(page):
+    shown = page()
+    choose(shown, "flagged")
+    click(shown, ".row:nth-child(2) .drop")
+    shown.get("about:blank")
+    shown = page(dataclasses.replace(DOUBTS, scores=-DOUBTS.scores))
+    assert (listed(shown), texts(shown, "[data-decision=drop] .id")) == (list(range(110, 120)), ["118"])
+    assert decided(page(show=lambda j: View(texts=("Other data",)))) == []
+
+
+def test_deciding_all_touches_only_what_is_listed_and_undecided(page):
+    shown = page()
+    click(shown, ".row:nth-child(2) .keep")
+    choose(shown, "flagged")
+    shown.find_element("css selector", "#bulk [value=relabel]").click()
+    assert texts(shown, "[data-decision=relabel] .id") == ["116", "114", "112", "110"]
+    click(shown, "#undo")
+    assert decided(shown) == ["Keep"]
+
+
+def test_decisions_are_saved_with_the_rows_own_columns_and_load_again(page, tmp_path):
+    def load(content):
+        (tmp_path / "typed.csv").write_bytes(content)
+        shown.execute_script("say('')")
+        shown.find_element("id", "file").send_keys(str(tmp_path / "typed.csv"))
+        wait_for(lambda: texts(shown, "#message") != [""])
+        return texts(shown, "#message")[0]
+
+    shown = page(source=SOURCE)
+    press(shown, "j32")
+    saved = download(shown, "#save", tmp_path / "decisions.csv")
+    assert lines_of(saved) == [
+        ["row", "decision", "label", "fingerprint", "ticket", "body", "label (original)"],
+        ["118", "relabel", "odd", "x118", "T-9118", "Text number 118.", "even"],
+        ["119", "drop", "", "x119", "T-9119", "Text number 119.", "odd"],
+    ]
+    assert texts(shown, "code") == [SOURCE.command]
+    press(shown, "uu")
+    assert "made for other data" in load(saved.read_bytes().replace(b"x119", b"x0"))
+    assert decided(shown) == []
+    assert load(saved.read_bytes()) == "Loaded 2 decisions from typed.csv."
+    load('\ufeffRow;Decision;Label\r\n117; Relabel;"EVEN"\r\n;;\r\n116;keep'.encode())
+    assert decided(shown) == ["Drop", "Relabel as odd", "Relabel as even", "Keep"]
+
+
+def test_the_export_holds_the_listed_rows_and_no_others(page, tmp_path):
+    shown = page(source=SOURCE)
+    press(shown, "j3/#118")
+    assert lines_of(download(shown, "#export", tmp_path / "labels-to-check.csv")) == [
+        ["id", "label", "suggested", "score", "flagged", "evidence", "ticket", "body", "label (original)"],
+        ["118", "even", "odd", "18", "true", "18, 3", "T-9118", "Text number 118.", "even"],
+    ]
+
+
+def test_users_text_stays_text_on_the_page_and_in_the_export(page, tmp_path):
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t1", "＝1"]
     harmless = ["-1.5", 'a "quoted",\nƙalma', MARKUP]
     names = formulas + harmless
-    doubts = Doubts(names, -np.arange(len(names)), [True] * len(names), labels=names, suggested=names)
-    shown = page(doubts, lambda _: View((), (MARKUP,), {MARKUP: MARKUP}))
-    assert set(texts(shown, ".text, dd, dt")) == {MARKUP}
+    doubts = Doubts(names, -np.arange(len(names)), [True] * len(names), labels=names, suggested=names[::-1])
+    shown = page(doubts, lambda _: View((), (MARKUP,), {MARKUP: MARKUP}), finding=MARKUP, classes=names)
+    click(shown, ".other")
+    assert set(texts(shown, ".text, dd, dt, .finding")) == {MARKUP}
     assert shown.execute_script("return document.images.length") == 0
+    press(shown, ESCAPE)
     expected = [f"'{formula}" for formula in formulas] + harmless
-    assert [row[:3] for row in export()[1:]] == [[name] * 3 for name in expected]
+    _, *lines = lines_of(download(shown, "#export", tmp_path / "labels-to-check.csv"))
+    assert [line[:2] for line in lines] == [[name] * 2 for name in expected]
+
+
+def test_on_a_phone_all_parts_of_a_row_show_together(page):
+    labels = ["a label that goes on and on " * 4, "שלום עולם"] * (SIZE // 2)
+    shown = page(dataclasses.replace(DOUBTS, labels=labels, suggested=labels[::-1]), width=390, source=SOURCE)
+    parts = boxes(shown, ".row:first-child :is(.text, td > .label, .evidence, .score, .controls)")
+    assert len(parts) == 6
+    assert all(part["width"] > 40 and part["left"] >= 0 and part["right"] <= 390 for part in parts)
+    assert max(part["bottom"] for part in parts) - min(part["top"] for part in parts) < 600
+    assert shown.execute_script("return document.documentElement.scrollWidth") <= 390
+
+
+def test_printing_keeps_the_headings_and_the_decisions(page):
+    shown = page()
+    press(shown, "j3")
+    shown.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": "print"})
+    assert texts(shown, "#listing th") == ["Id", "Example", "Label", "Suggested", "Score", "Decision"]
+    assert texts(shown, ".row:first-child .decision") == ["Drop"]
 
 
 def test_each_of_fifty_thousand_rows_gets_its_own_picture(page, tmp_path):
@@ -120,14 +241,14 @@ def test_each_of_fifty_thousand_rows_gets_its_own_picture(page, tmp_path):
     drawn = shown.execute_script("""return Promise.all(sheets).then(() =>
         [...document.querySelectorAll("canvas")].map(it => it.getContext("2d").getImageData(8, 8, 1, 1).data[0]))""")
     np.testing.assert_allclose(drawn, [greys[seen] for j in listed(shown) for seen in (j, j // 2)], atol=6)
-    assert shown.execute_script("return document.querySelectorAll('*').length") < 2000
+    assert shown.execute_script("return document.querySelectorAll('*').length") < 3000
     assert (tmp_path / "audit.html").stat().st_size < 5e6
 
 
 def test_columns_without_content_are_left_out(page):
     shown = page(Doubts([7], [0.0], [False]), lambda _: View(label="own"))
     assert texts(shown, ".finding")[0].startswith("No label stands out")
-    assert texts(shown, ".row td") == ["", "7", "", "own", "0.00"]
+    assert texts(shown, ".row td")[:5] == ["7", "", "own", "", "0.00"]
 
 
 @pytest.mark.parametrize("doubts", [Doubts([], [], []), Doubts([1], [1, 2], [0, 0]), Doubts([1], [np.nan], [0])])

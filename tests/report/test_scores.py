@@ -4,6 +4,7 @@ from PIL import Image
 
 from pathkernel.core.errors import PathKernelError
 from pathkernel.report import Check, Query, Tokens, View, Waterfall, rank, write_scores
+from tests.report.conftest import boxes, texts
 
 MARKUP = '</script><img src=x onerror="document.title=1"> & {{ 7 * 7 }}'
 SCORES = np.array([0.5, -2.0, 3.0, 0.0, -0.25])
@@ -23,15 +24,6 @@ def query(form="list", kinds=("contributions",), **extras):
 @pytest.fixture
 def page(tmp_path, browse):
     return lambda *queries, **options: browse(write_scores(tmp_path / "page.html", queries, examples=5, **options))
-
-
-def texts(page, selector):
-    return [found.text for found in page.find_elements("css selector", selector)]
-
-
-def boxes(page, selector):
-    script = "return [...document.querySelectorAll(arguments[0])].map(node => node.getBoundingClientRect().toJSON())"
-    return page.execute_script(script, selector)
 
 
 @pytest.mark.parametrize("form", VIEWS)

@@ -4,7 +4,7 @@
 similarity, from `Query` objects that hold `Ranking` lists. `write_audit` writes the list of doubtful labels.
 """
 
-from pathkernel.report.audit import Doubts, write_audit
+from pathkernel.report.audit import Doubts, Finding, Source, write_audit
 from pathkernel.report.content import Check, Entry, Query, Ranking, Waterfall, rank
 from pathkernel.report.scores import write_scores
 from pathkernel.report.views import Render, Tokens, View, view
@@ -13,9 +13,11 @@ __all__ = [
     "Check",
     "Doubts",
     "Entry",
+    "Finding",
     "Query",
     "Ranking",
     "Render",
+    "Source",
     "Tokens",
     "View",
     "Waterfall",

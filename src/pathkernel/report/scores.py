@@ -31,6 +31,7 @@ def write_scores(
     return write_page(
         path,
         "scores",
+        scripts=["scores.js"],
         title=title or words.title(queries),
         queries=queries,
         examples=examples,

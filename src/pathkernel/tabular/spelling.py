@@ -67,9 +67,10 @@ def find_column(name: str, columns: Collection[str]) -> str | None:
     """
     if name in columns:
         return name
-    wanted = spelling(name)
-    alike = [column for column in columns if spelling(column) == wanted]
-    nested = [column for column in columns if spelling(column).endswith(f".{wanted}")]
+    wanted = spelling(name).replace("_", " ")
+    forms = {column: spelling(column).replace("_", " ") for column in columns}
+    alike = [column for column, form in forms.items() if form == wanted]
+    nested = [column for column, form in forms.items() if form.endswith(f".{wanted}")]
     found = alike or nested
     return found[0] if len(found) == 1 else None
 

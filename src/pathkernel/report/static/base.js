@@ -5,7 +5,7 @@ const byId = (id) => document.getElementById(id);
 /** Runs `actions[key]` on a bare key press, unless the reader is typing. */
 function onKeys(actions) {
   addEventListener("keydown", (event) => {
-    const typing = event.target.matches("input:not([type=checkbox]), select");
+    const typing = event.target.matches("input, dialog *");
     if (typing || event.ctrlKey || event.metaKey || event.altKey || !Object.hasOwn(actions, event.key)) return;
     event.preventDefault();
     actions[event.key]();

@@ -41,19 +41,25 @@ def rows_of(lines: io.StringIO, separator: str, *, quoted: bool = True, strict: 
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting, strict=strict)
 
 
+def ways_to_quote(separator: str) -> tuple[bool, ...]:
+    """Many programs write tab-separated files without quoting, so that a cell may start with a quote."""
+    return (True, False) if separator in ("\t", ONE_COLUMN) else (True,)
+
+
 def find_separator(text: str, wanted: Collection[str]) -> str:
     lines = lines_of(text)
     start = lines.tell()
 
-    def rank(separator: str) -> HeaderRank:
+    def rank(separator: str, quoted: bool) -> HeaderRank:
         lines.seek(start)
-        top = list(islice(rows_of(lines, separator, strict=False), HEADER_WITHIN))
+        top = list(islice(rows_of(lines, separator, quoted=quoted, strict=False), HEADER_WITHIN))
         found, place = find_header(top, wanted)
         is_ragged = sum(len(row) != len(top[place]) for row in top[place:] if row) > len(top) / 4
         # Without a name to go by, a mark is the separator only if it splits all rows alike.
         return HeaderRank(0, 0) if is_ragged and not found.names else found
 
-    return max(SEPARATORS, key=rank)
+    dialects = [(separator, quoted) for separator in SEPARATORS for quoted in ways_to_quote(separator)]
+    return max(dialects, key=lambda dialect: rank(*dialect))[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +73,7 @@ class DelimitedGrid(Grid):
     def read(cls, path: Path, wanted: Collection[str], style: Style) -> "DelimitedGrid":
         file = TextFile.read(path, style.encoding)
         separator = find_separator(file.text, wanted)
-        # Many programs write tab-separated files without quoting, so that a cell may start with a quote.
-        for quoted in (True, False) if separator in ("\t", ONE_COLUMN) else (True,):
+        for quoted in ways_to_quote(separator):
             rows = rows_of(lines_of(file.text), separator, quoted=quoted)
             try:
                 cells, places = under_header(rows, wanted, path)
@@ -76,7 +81,14 @@ class DelimitedGrid(Grid):
                 continue
             notes = file.notes(style.encoding)
             return cls(
-                path=path, cells=cells, notes=notes, separator=separator, file=file, quoted=quoted, places=places
+                path=path,
+                cells=cells,
+                notes=notes,
+                style=Style(encoding=file.encoding),
+                separator=separator,
+                file=file,
+                quoted=quoted,
+                places=places,
             )
         raise PathKernelError(
             f"{path} has an unmatched quote at or above line {rows.line_num}. Close it, or double it."

@@ -13,6 +13,7 @@ import pandas as pd
 from pathkernel.core.errors import PathKernelError
 from pathkernel.tabular.cells import MISSING, as_text
 from pathkernel.tabular.spelling import numbered, spelling
+from pathkernel.tabular.style import Style
 from pathkernel.tabular.tables import check_size
 
 MOST_BYTES = 500 * 10**6
@@ -40,12 +41,14 @@ class Grid:
         path: The file.
         cells: Text, unless the format types them. The index holds the row numbers.
         notes: What the reader had to choose, in sentences.
+        style: The encoding or the sheet that was read.
         separator: The mark between cells, in a text file.
     """
 
     path: Path
     cells: pd.DataFrame
     notes: Sequence[str] = field(default_factory=list)
+    style: Style = field(default_factory=Style)
     separator: str | None = None
 
     def write(self, changes: Changes, out: Path) -> None:

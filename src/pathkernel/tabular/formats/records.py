@@ -127,6 +127,7 @@ class JsonGrid(Grid):
             path=path,
             cells=pd.DataFrame(values, index=list(records), columns=names, dtype=object),
             notes=file.notes(style.encoding),
+            style=Style(encoding=file.encoding),
             file=file,
             records=records,
             are_lines=listed is None,

@@ -37,7 +37,6 @@ def rows_of(sheet: CalamineSheet, header: int, *, merges: bool) -> list[list[Any
 
 @dataclass(frozen=True, kw_only=True)
 class WorkbookGrid(Grid):
-    sheet: str
     places: dict[str, int]
 
     @classmethod
@@ -56,7 +55,14 @@ class WorkbookGrid(Grid):
         cells, places = under_header(iter(rows_of(sheets[best], headers[best], merges=merges)), wanted, path)
         rivals = [name for name in names if name != best and ranks[name] == ranks[best]]
         notes = [f"Sheet {best!r} was read, and not {quoted(rivals)}. --sheet chooses another."] if rivals else []
-        return cls(path=path, cells=cells, notes=notes, sheet=best, places=places)
+        return cls(path=path, cells=cells, notes=notes, style=Style(sheet=best), places=places)
 
     def write(self, changes: Changes, out: Path) -> None:
-        raise NotImplementedError
+        if self.path.suffix.lower() not in (".xlsx", ".xlsm") or out.suffix.lower() != self.path.suffix.lower():
+            raise PathKernelError(
+                f"Cannot write {self.path.name} as {out.name}. Save the workbook as xlsx, and give --out that ending. "
+                "The decisions stay valid."
+            )
+        from pathkernel.tabular.formats.xlsx import write_changed  # its libraries are slow to load
+
+        write_changed(self.path, str(self.style.sheet), self.places[changes.column] + 1, changes, out)

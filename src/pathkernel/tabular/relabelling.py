@@ -1,0 +1,111 @@
+"""From the label that a reviewer names to the cell that the file would hold for it."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pathkernel.core.errors import PathKernelError
+from pathkernel.tabular.cells import as_text, plain_text
+from pathkernel.tabular.labels import known_labels, label_texts, merge_spellings, task_of
+from pathkernel.tabular.numbers import as_numbers
+from pathkernel.tabular.spelling import quoted, suggestion
+from pathkernel.tabular.style import Decimal, Style, Task
+from pathkernel.tabular.values import read_values
+
+AROUND_AMOUNT = re.compile(r"[-+−(]?([^\d.,+−-]*)[-+−]?[\d.,' ]*\d(?:[eE][-+]?\d+)?([^\d)]*)\)?")
+
+
+@dataclass(frozen=True)
+class Classes:
+    """A column of classes. A new label is written exactly as the file writes that class elsewhere."""
+
+    cells: pd.Series
+    allow_new: bool
+
+    @cached_property
+    def given(self) -> pd.Series:
+        """Each row's class."""
+        return pd.Series(merge_spellings(label_texts(self.cells))[0], self.cells.index, object)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [name for name in self.given.value_counts().index if name]
+
+    def read(self, labels: pd.Series) -> pd.Series:
+        """``labels`` in the spelling of the classes."""
+        known = known_labels(label_texts(labels), self.names)
+        return pd.Series(np.where(pd.isna(known), labels, known), labels.index, object)
+
+    def differ(self, labels: pd.Series) -> pd.Series:
+        """Which of these rows' ``labels`` are not the ones that they have."""
+        return self.read(labels) != self.read(self.given.loc[labels.index])
+
+    def cells_for(self, labels: pd.Series) -> dict[Any, Any]:
+        labels = self.read(labels)
+        cells = {label: self._cell_for(label, row) for row, label in labels.drop_duplicates().items()}
+        return {row: cells[label] for row, label in labels.items()}
+
+    def _cell_for(self, label: str, row: Any) -> Any:
+        if label in self.names:
+            alike = self.cells[(self.given == label).to_numpy()].tolist()
+            written = [cell for cell in alike if plain_text(cell) == label] or alike
+            return written[0].strip() if isinstance(written[0], str) else written[0]
+        if not self.allow_new:
+            hint = suggestion(label, self.names) or f"The labels are {quoted(self.names, 10)}."
+            raise PathKernelError(
+                f"Row {row} is to become {label!r}, which is no label in the data. {hint} "
+                "If it is a new class, pass --new-labels."
+            )
+        holds_text = any(isinstance(cell, str) and cell for cell in self.cells)
+        return int(label) if label.isdecimal() and not holds_text else label
+
+
+@dataclass(frozen=True)
+class Amounts:
+    """A column of numbers to predict. A new value gets the column's decimal mark, currency and unit."""
+
+    cells: pd.Series
+    given: pd.Series
+    decimal: str | None
+
+    def read(self, labels: pd.Series) -> pd.Series:
+        """Pages and programs write a decimal point, and a person may write as the file does."""
+        numbers = pd.to_numeric(labels, errors="coerce").astype(float)
+        for mark in Decimal(self.decimal or Decimal.POINT), Decimal.COMMA:
+            numbers = numbers.fillna(as_numbers(labels.tolist(), mark).set_axis(labels.index))
+        if not np.isfinite(numbers).all():
+            row = numbers.index[~np.isfinite(numbers)][0]
+            raise PathKernelError(f"Row {row} is to become {labels[row]!r}, but the labels are numbers. Give a number.")
+        return numbers
+
+    def differ(self, labels: pd.Series) -> pd.Series:
+        same = np.isclose(self.read(labels), self.given.loc[labels.index], rtol=1e-12, atol=0)
+        return pd.Series(~same, labels.index)
+
+    def cells_for(self, labels: pd.Series) -> dict[Any, Any]:
+        model = self.cells[self.given.fillna(0).abs().idxmax()]  # a zero often lacks the unit
+        return {row: self._like(model, number) for row, number in self.read(labels).items()}
+
+    def _like(self, model: Any, number: float) -> Any:
+        if not isinstance(model, str):
+            return int(number) if number.is_integer() and not isinstance(model, float) else number
+        digits = as_text(abs(number))
+        if self.decimal == Decimal.COMMA:
+            digits = digits.replace(".", ",")
+        around = AROUND_AMOUNT.fullmatch(model.strip())
+        currency, unit = around.groups() if around else ("", "")
+        return f"{'-' if number < 0 else ''}{currency}{digits}{unit}"
+
+
+def label_column(cells: pd.Series, separator: str | None, style: Style, *, allow_new: bool) -> Classes | Amounts:
+    """The column of labels, as `read_labelled` would take it."""
+    frame = cells.to_frame("label")
+    values, style, _ = read_values(frame, kinds={}, separator=separator, style=style, fallback=Style())
+    numbers = values["label"]
+    if task_of(numbers.dropna()) == Task.REGRESSION:
+        return Amounts(cells, numbers, style.decimal)
+    return Classes(cells, allow_new)
