@@ -35,17 +35,21 @@ def ask(asked: AskedModel, queries: Any, output: Output | None, memory: int = DE
 
     This draws from the global generators, so shield the caller's.
     """
-    if isinstance(getattr(queries, "sampler", None), RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
-        raise PathKernelError(
-            "The loader of the queries shuffles, so no row of the result could be traced to its query. "
-            "Pass one with shuffle=False."
-        )
+    check_ordered(queries)
     return _in_any_order(asked, queries, output, memory)
 
 
 def ask_mean(asked: AskedModel, queries: Any, output: Output | None, memory: int = DEFAULT_MEMORY) -> Pooled:
     """One query: the mean of the outputs."""
     return Pooled.over(_in_any_order(asked, queries, output, memory))
+
+
+def check_ordered(queries: Any) -> None:
+    if isinstance(getattr(queries, "sampler", None), RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
+        raise PathKernelError(
+            "The loader of the queries shuffles, so no row of the result could be traced to its query. "
+            "Pass one with shuffle=False."
+        )
 
 
 def is_loader(queries: Any) -> bool:

@@ -11,9 +11,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from pathkernel.core.memory import accumulator_dtype
 from pathkernel.gradients import Dense, Gradient, inner_products, working_dtype
-from pathkernel.gradients.factors import Outer
-from pathkernel.uncertainty.curvature import Curvature, Tensors, eigen
+from pathkernel.gradients.kronecker import Factor, add_to_factors, matrix_shape, rotate, transform
+from pathkernel.uncertainty.curvature import Curvature, Tensors
 from pathkernel.uncertainty.network import Gradients, is_rank_one
 
 _WIDEST_BASIS = 2048  # a longer side, such as a vocabulary, keeps its own axes
@@ -35,10 +36,7 @@ class _Block:
             self.values.add_(self.rotated(gradient).square().sum(0))
 
     def rotated(self, gradient: Gradient) -> Tensor:
-        if isinstance(gradient, Outer):
-            return _rotate(gradient.left, self.left).mT @ _rotate(gradient.right, self.right)
-        matrices = gradient.dense().reshape(-1, *self.values.shape)
-        return _rotate(_rotate(matrices, self.right).mT, self.left).mT
+        return transform(gradient, _basis(self.left), _basis(self.right))
 
     def covariance(self, gradients: Sequence[Gradient], ridge: float) -> Tensor:
         inverse, outers = 1 / (self.values + ridge), [gradient for gradient in gradients if is_rank_one(gradient)]
@@ -64,15 +62,15 @@ class Kronecker(Curvature):
     @classmethod
     def fit(cls, sample: Iterable[Gradients], rows: Iterable[Gradients], weights: Tensors) -> Self:
         """Takes the bases from a ``sample`` of the curvature's rows, and the eigenvalues from all ``rows``."""
-        moments = {name: _empty_moments(weight) for name, weight in weights.items()}
+        factors = {name: _empty_factors(weight) for name, weight in weights.items()}
         for gradients in sample:
             for name, gradient in gradients.items():
-                _add_moments(moments[name], gradient)
+                add_to_factors(*factors[name], gradient, independent=True)
         blocks = {}
         for name, weight in weights.items():
-            values = torch.zeros_like(_as_matrix(weight), dtype=working_dtype(weight.dtype))
-            left, right = (eigen(moment)[1].T.to(values).contiguous() for moment in moments.pop(name))
-            blocks[name] = _Block(left, right, values)
+            values = weight.new_zeros(matrix_shape(weight.shape), dtype=working_dtype(weight.dtype))
+            left, right = factors.pop(name)
+            blocks[name] = _Block(_eigenvectors(left, values), _eigenvectors(right, values), values)
         for gradients in rows:
             for name, gradient in gradients.items():
                 blocks[name].add(gradient)
@@ -96,31 +94,26 @@ class Kronecker(Curvature):
         return cls({name: _Block(*(tensors[f"{part}.{name}"] for part in parts)) for name in weights})
 
 
-def _as_matrix(weight: Tensor) -> Tensor:
-    return weight.flatten(1) if weight.ndim > 1 else weight.reshape(-1, 1)
+def _empty_factors(weight: Tensor) -> tuple[Factor | None, Factor | None]:
+    def factor(side: int) -> Factor | None:
+        if weight.ndim < 2 or side > _WIDEST_BASIS:
+            return None
+        return Factor(side, accumulator_dtype(weight.device), weight.device)
+
+    height, width = matrix_shape(weight.shape)
+    return factor(height), factor(width)
 
 
-def _empty_moments(weight: Tensor) -> list[Tensor]:
-    sides = [side if weight.ndim > 1 and side <= _WIDEST_BASIS else 0 for side in _as_matrix(weight).shape]
-    return [weight.new_zeros(side, side, dtype=torch.float64) for side in sides]
+def _eigenvectors(factor: Factor | None, like: Tensor) -> Tensor:
+    return like.new_zeros(0, 0) if factor is None else factor.eigen()[1].to(like)
 
 
-def _add_moments(moments: list[Tensor], gradient: Gradient) -> None:
-    if not any(map(len, moments)):
-        return
-    if isinstance(gradient, Outer):
-        sides = gradient.left, gradient.right
-    else:
-        matrices = gradient.dense().flatten(2)
-        sides = matrices.mT, matrices
-    for moment, side in zip(moments, sides, strict=True):
-        if len(moment):
-            columns = side.flatten(0, 1).T.contiguous()
-            moment += inner_products(columns, columns)
+def _basis(vectors: Tensor) -> Tensor | None:
+    return vectors if len(vectors) else None
 
 
 def _rotate(vectors: Tensor, basis: Tensor) -> Tensor:
-    return inner_products(vectors.reshape(-1, len(basis)), basis).view(vectors.shape) if len(basis) else vectors
+    return rotate(vectors, _basis(basis))
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

@@ -1,0 +1,90 @@
+"""Cosines of whitened gradients: estimated from the sketches, and exact for each query's shortlist."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pathkernel.core.batches import Batch, concatenate, form_of
+from pathkernel.core.queries import check_finite
+from pathkernel.indexing.basis import Gradients
+from pathkernel.indexing.corpus import ROWS, Corpus
+from pathkernel.indexing.passes import Passes
+from pathkernel.indexing.projection import Projector
+from pathkernel.indexing.vectors import Vectors
+
+SHORTLIST = 32
+
+
+class Cosines:
+    """Compares gradients at the path's middle model, where the whitening was fitted.
+
+    Args:
+        projector: The model and the basis.
+        sketches: The examples' sketches, of length one.
+        loss: The loss that the sketches were made from.
+        corpus: The training examples.
+        rescores: Whether shortlists are scored again, which reads the examples.
+    """
+
+    def __init__(self, projector: Projector, sketches: Vectors, loss: Passes, corpus: Corpus, *, rescores: bool) -> None:
+        self._projector, self._sketches, self._loss, self._corpus = projector, sketches, loss, corpus
+        self._basis, self._model = projector.basis, projector.path.middle
+        self._rescores = rescores
+
+    def of_queries(self, output: Passes, batch: Batch, first: int) -> Iterator[Tensor]:
+        """The ``(Q, N)`` cosines of a few queries at a time. ``first`` is the number of the batch's first query."""
+        sign = -1 if output is self._loss else 1
+        for gradients, count in self._projector.gradients(output, batch, self._model):
+            sketches = self._basis.sketch(gradients, count)
+            check_finite(sketches, first, "gradient")
+            cosines = self._estimates(sign * sketches)
+            if self._rescores:
+                self._rescore(cosines, gradients, sign)
+            first += count
+            yield cosines
+
+    def of_examples(self, columns: Tensor) -> Tensor:
+        """The same for the training examples in ``columns``."""
+        return self._estimates(self._sketches.rows(columns).to(self._basis.zeros()))
+
+    def _estimates(self, sketches: Tensor) -> Tensor:
+        cosines = torch.empty(len(sketches), len(self._corpus.ids), dtype=sketches.dtype)
+        largest = sketches.abs().amax(1, keepdim=True).clamp(min=torch.finfo(sketches.dtype).tiny)
+        for columns, products in self._sketches.products(F.normalize(sketches / largest)):
+            cosines[:, columns] = products
+        return cosines.clamp_(-1, 1)
+
+    def _rescore(self, cosines: Tensor, gradients: Gradients, sign: int) -> None:
+        nearest = cosines.topk(min(SHORTLIST, cosines.shape[1])).indices
+        listed = torch.zeros_like(cosines, dtype=torch.bool).scatter_(1, nearest, value=True)
+        queries = self._basis.whitened(gradients)
+        query_lengths = self._lengths(queries, len(cosines))
+        for columns, batch in self._batches(nearest.unique().tolist()):
+            for found, count in self._projector.gradients(self._loss, batch, self._model, len(columns)):
+                examples = self._basis.whitened(found)
+                products = self._basis.zeros(len(cosines), count)
+                for name in queries.keys() & examples.keys():
+                    products += queries[name].gram(examples[name])
+                lengths = torch.outer(query_lengths, self._lengths(examples, count))
+                exact = torch.where(lengths > 0, -sign * products / lengths, 0.0).clamp(-1, 1).cpu()
+                here, columns = columns[:count], columns[count:]
+                cosines[:, here] = torch.where(listed[:, here], exact, cosines[:, here])
+
+    def _lengths(self, gradients: Gradients, count: int) -> Tensor:
+        squares = self._basis.zeros(count)
+        for gradient in gradients.values():
+            squares += gradient.squared_norms()
+        return squares.sqrt()
+
+    def _batches(self, columns: Sequence[int]) -> Iterator[tuple[list[int], Batch]]:
+        """The examples in ``columns``, with those of one shape joined."""
+        for start in range(0, len(columns), 4 * ROWS):
+            alike = defaultdict(dict)
+            for column in columns[start : start + 4 * ROWS]:
+                example = self._corpus.example(self._corpus.ids[column])
+                alike[tuple(form_of(example, 1))][column] = example
+            for examples in alike.values():
+                yield list(examples), concatenate(list(examples.values()), 1)

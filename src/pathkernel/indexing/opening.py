@@ -1,0 +1,166 @@
+"""The two ways to get an index without a recording: building it, and loading it."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+
+from torch import nn
+
+from pathkernel.core.data import Data
+from pathkernel.core.errors import PathKernelError
+from pathkernel.core.losses import Loss
+from pathkernel.core.memory import Size, memory_budget
+from pathkernel.core.models import FlatModel, unwrap
+from pathkernel.core.torch_private import is_loss
+from pathkernel.indexing import identity
+from pathkernel.indexing.building import Build, Recipe, Route, follow
+from pathkernel.indexing.checkpoints import Checkpoint, base_weights, earlier_weights
+from pathkernel.indexing.corpus import Corpus, as_corpus
+from pathkernel.indexing.files import IndexFolder
+from pathkernel.indexing.index import Index
+from pathkernel.indexing.passes import Passes
+from pathkernel.indexing.path import ModelPath, most_models, trained_names
+from pathkernel.indexing.stand_in import most_stand_ins, stand_in
+from pathkernel.indexing.stored import StoredCorpus
+from pathkernel.report import Render
+from pathkernel.results.subject import Display
+
+
+def build_index(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    loss: Loss,
+    data: Data,
+    *,
+    checkpoints: Sequence[Checkpoint] = (),
+    base: Checkpoint | None = None,
+    keep_examples: bool | None = None,
+    render: Render | None = None,
+    classes: Sequence[str] | None = None,
+    memory: Size | None = None,
+) -> Index:
+    """Indexes the training data of any trained model, so that questions about it take milliseconds.
+
+    Gradients are averaged along the training path. That is made of the ``checkpoints``, or else of a stand-in: the
+    line from ``base`` for a fine-tuned model, and a brief retraining for others. ``index.source`` says which it took.
+
+    A build that was stopped goes on when it is called again, and a finished one is just opened. Processes that make the
+    same call, as under torchrun, share the work. The index reveals the training data, so guard it as you do the data.
+
+    Args:
+        path: A new or empty folder.
+        model: The trained model, which is left untouched. The parameters that require gradients count as trained.
+        loss: ``loss(model, batch)`` gives one loss for each example, ``(B,)``, or for each token, ``(B, tokens)``.
+        data: The training data: a DataLoader, a Dataset or a batch. Ids are positions in it, however a loader shuffles.
+        checkpoints: Models from during the training, earliest first: modules, state dicts or their files. About one
+            for each epoch is best.
+        base: For a fine-tuned model without checkpoints, the weights that fine-tuning began from, in the same forms.
+        keep_examples: Whether to copy the examples into the index, so that ``load_index`` needs no data. By default
+            they are kept if they take at most 4 kB each.
+        render: How reports show an example, which it is given as a batch of one.
+        classes: The names of integer labels, for reports.
+        memory: The budget to work in, such as ``"2GB"``. By default 8 GB, or half of what is free on a GPU.
+
+    Returns:
+        The index.
+
+    Raises:
+        PathKernelError: If the data is empty or does not suit the loss, a gradient is NaN, a checkpoint is of another
+            architecture, the disk is too small, or the folder holds something else.
+
+    Examples:
+        >>> import tempfile, torch, pathkernel as pk
+        >>> model, x, y = nn.Linear(3, 1), torch.randn(50, 3), torch.randn(50)
+        >>> loss = lambda model, batch: (model(batch[0])[:, 0] - batch[1]) ** 2
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     pk.build_index(folder, model, loss, (x, y)).effects((x[:2], y[:2])).values.shape
+        torch.Size([2, 50])
+    """
+    model = _checked(model, loss)
+    folder = _folder(path)
+    models = ModelPath(model, loss, trained_names(model), memory_budget(memory, FlatModel(model).device))
+    losses = Passes(models, loss, "loss")
+    with models.working():
+        corpus = as_corpus(data, losses.count_if_whole)
+        recipe = _recipe(models, losses, corpus, checkpoints, base)
+        manifest = Build(folder, models, losses, corpus, keep_examples=keep_examples).run(recipe)
+    if manifest.keeps_examples:
+        corpus = StoredCorpus(folder, manifest)
+    return Index(folder, manifest, models, losses, corpus, Display(render, classes))
+
+
+def load_index(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    loss: Loss,
+    *,
+    data: Data = None,
+    render: Render | None = None,
+    classes: Sequence[str] | None = None,
+    memory: Size | None = None,
+) -> Index:
+    """Opens an index. Its vectors are mapped from the disk, and no code from the folder is executed.
+
+    Args:
+        path: The folder that ``build_index`` wrote.
+        model: The model that was indexed, with its trained weights, on any device. It is left untouched.
+        loss: The loss that was indexed.
+        data: The training data. Reports, ``similar`` and ``audit`` need it if the index did not keep the examples.
+        render: How reports show an example, which it is given as a batch of one.
+        classes: The names of integer labels, for reports.
+        memory: The budget to work in, such as ``"2GB"``. By default 8 GB, or half of what is free on a GPU.
+
+    Returns:
+        The index.
+
+    Raises:
+        PathKernelError: If the index is unfinished or damaged, or was built from another model, loss or data.
+
+    Examples:
+        >>> pk.load_index("shoes.index", model, loss).top(queries, 5)  # doctest: +SKIP
+    """
+    model = _checked(model, loss)
+    folder = _folder(path)
+    manifest = folder.read_manifest()
+    if not manifest.complete:
+        raise PathKernelError(f"The index in {folder.path} is unfinished. Build it again: it goes on where it stopped.")
+    flat = FlatModel(model)
+    identity.check_model(manifest, flat)
+    models = ModelPath(model, loss, manifest.trained, memory_budget(memory, flat.device))
+    losses = Passes(models, loss, "loss")
+    stored = StoredCorpus(folder, manifest)
+    corpus: Corpus = stored
+    with models.working():
+        identity.check_loss(manifest, models, losses, stored.probe)
+        if data is not None:
+            given = as_corpus(data, losses.count_if_whole, manifest.rows)
+            identity.check_data(stored, given)
+            corpus = stored if manifest.keeps_examples else given
+        follow(folder, manifest, models)
+    return Index(folder, manifest, models, losses, corpus, Display(render, classes))
+
+
+def _checked(model: nn.Module, loss: Loss) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise PathKernelError(f"The model must be a torch.nn.Module, but got {type(model).__name__}.")
+    if not callable(loss) or (isinstance(loss, nn.Module) and is_loss(loss)):
+        raise PathKernelError("The loss must be a function loss(model, batch), which gives one loss for each example.")
+    return unwrap(model)
+
+
+def _folder(path: str | os.PathLike[str]) -> IndexFolder:
+    return IndexFolder(Path(path).expanduser().absolute())
+
+
+def _recipe(
+    models: ModelPath, loss: Passes, corpus: Corpus, checkpoints: Sequence[Checkpoint], base: Checkpoint | None
+) -> Recipe:
+    start = None if base is None else base_weights(base, models)
+    earlier = earlier_weights(checkpoints, models, most_models(models) - 1)
+    if earlier:
+        route = Route("checkpoints", f"{len(earlier)} checkpoints and the final weights", earlier)
+        return Recipe(identity.weights_digest(earlier), len(earlier), lambda: route)
+    digest = "" if start is None else f"base {identity.weights_digest([start])}"
+    return Recipe(digest, most_stand_ins(models), partial(stand_in, models, loss, corpus, start))

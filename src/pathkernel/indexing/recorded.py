@@ -1,0 +1,96 @@
+"""The index of a recorded run. It is made of the stored checkpoints, so it needs no replay."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from pathkernel.core.errors import PathKernelError
+from pathkernel.core.losses import Loss
+from pathkernel.core.models import FlatModel, copy_model
+from pathkernel.indexing import identity
+from pathkernel.indexing.building import Build, Recipe, Route, follow
+from pathkernel.indexing.checkpoints import differences
+from pathkernel.indexing.corpus import RecordedCorpus
+from pathkernel.indexing.files import IndexFolder, Manifest
+from pathkernel.indexing.index import Index
+from pathkernel.indexing.passes import Passes
+from pathkernel.indexing.path import ModelPath, Weights, most_models
+from pathkernel.indexing.stand_in import line_from
+from pathkernel.indexing.stored import StoredCorpus
+from pathkernel.results.subject import Display
+from pathkernel.store.digests import digest_of
+from pathkernel.store.recording import Recording
+
+_LEAST_MODELS = 4
+
+
+def index_of_run(recording: Recording, model: nn.Module, loss: Loss, display: Display, memory: int) -> Index:
+    """Builds the run's index in its folder, or opens the one that is there.
+
+    Args:
+        recording: The run.
+        model: Its final model, in eval mode. It is copied.
+        loss: The loss that was recorded.
+        display: How reports show examples.
+        memory: The bytes to work in.
+    """
+    if not (recording.ids and recording.trained):
+        raise PathKernelError("This run trained on no example. Call rec.loss, backward and step inside `with`.")
+    path = ModelPath(model, loss, recording.trained, memory)
+    losses, corpus = Passes(path, loss, "loss"), RecordedCorpus(recording)
+    digest = identity.model_digest(path.flat)
+    # A run that goes on, or is opened at an earlier step, has another model and so another index.
+    folder = IndexFolder(recording.path / f"index-{digest}")
+    scratch = None
+    if not _is_finished(folder) and not os.access(recording.path, os.W_OK):
+        scratch = Path(tempfile.mkdtemp(prefix="pathkernel-"))
+        folder = IndexFolder(scratch)
+    with path.working():
+        if _is_finished(folder):
+            manifest = folder.read_manifest()
+            identity.check_loss(manifest, path, losses, StoredCorpus(folder, manifest).probe)
+            follow(folder, manifest, path)
+        else:
+            steps = _steps(recording, most_models(path))
+            recipe = Recipe(digest_of(steps), max(2, len(steps)), lambda: _route(recording, path, steps))
+            manifest = Build(folder, path, losses, corpus, keep_examples=False).run(recipe)
+    index = Index(folder, manifest, path, losses, corpus, display)
+    if scratch is not None:
+        weakref.finalize(index, shutil.rmtree, scratch, ignore_errors=True)
+    return index
+
+
+def _is_finished(folder: IndexFolder) -> bool:
+    return folder.has_manifest() and folder.read_manifest().complete
+
+
+def _steps(recording: Recording, most: int) -> list[int]:
+    """The checkpoints before the final model: about one for each epoch, evenly spaced."""
+    epochs = round(recording.steps / len({new.step for new in recording.newcomers}))
+    count = min(max(epochs, _LEAST_MODELS), most)
+    stored = [step for step in recording.checkpoints if 0 < step < recording.steps]
+    if not stored:
+        return []
+    wanted = [number * recording.steps / count for number in range(1, count)]
+    return sorted({min(stored, key=lambda step, at=at: abs(step - at)) for at in wanted})  # type: ignore[misc]
+
+
+def _route(recording: Recording, path: ModelPath, steps: list[int]) -> Route:
+    if not steps:
+        reason = "the run's first and last weights, since it is too short to have checkpoints between them"
+        return Route("run", reason, line_from(path, _weights(recording, path, 0)))
+    earlier = (_weights(recording, path, step) for step in steps)
+    return Route("run", f"{len(steps) + 1} checkpoints of the run", earlier)
+
+
+def _weights(recording: Recording, path: ModelPath, step: int) -> Weights:
+    """A checkpoint has only the parameters that had been trained by its step."""
+    first, state = recording.checkpoint(0), recording.checkpoint(step)
+    tensors = {name: first.parameters[name] for name in recording.trained} | state.parameters | state.buffers
+    fitting = {name: each for name, each in tensors.items() if name in path.final}
+    return differences({name: each for name, each in fitting.items() if each.shape == path.final[name].shape}, path)
