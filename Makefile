@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test docs
+.PHONY: demo test docs test-versions test-oldest test-newest
 
 demo: .venv/installed
 	$(BIN)/pathkernel demo
@@ -12,12 +13,25 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/mkdocs build
-	$(BIN)/pytest
+	$(BIN)/python $(PYTEST)
 
 docs: .venv/installed
 	$(BIN)/mkdocs serve
 
-.venv/installed: pyproject.toml constraints.txt
+# The tests on the oldest and on the newest versions that pyproject.toml allows.
+test-versions: test-oldest test-newest
+
+test-oldest: .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
+	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct --editable '.[test]'
+	.venv-oldest/bin/python $(PYTEST)
+
+test-newest: .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-newest
+	$(BIN)/uv pip install --quiet --python .venv-newest --editable '.[dev]'
+	.venv-newest/bin/python $(PYTEST)
+
+.venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@

@@ -1,7 +1,13 @@
+import os
+
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
-torch.set_num_threads(1)  # the models are tiny, so threads only wait for each other
+# The models are tiny, so threads only wait for each other.
+torch.set_num_threads(1)
+threadpool_limits(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(autouse=True)

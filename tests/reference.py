@@ -16,7 +16,7 @@ def share_step(optimizer, group, parameter, before, old_state, shares, gradients
     state, lr, decay = optimizer.state.get(parameter, {}), float(group["lr"]), group["weight_decay"]
     kind, step = type(optimizer), float(state.get("step", 0))
     gradients = -gradients if group["maximize"] else gradients
-    if group.get("decoupled_weight_decay") or kind is optim.Adafactor:
+    if group.get("decoupled_weight_decay") or kind in (optim.AdamW, optim.Adafactor):
         shares *= 1 - lr * decay
     else:
         gradients = gradients + decay * shares
@@ -52,6 +52,9 @@ def share_step(optimizer, group, parameter, before, old_state, shares, gradients
         shares -= lr * momentum
     elif kind is optim.Adagrad:
         shares -= lr / (1 + (step - 1) * group["lr_decay"]) * gradients / (state["sum"].sqrt() + group["eps"])
+    elif kind is optim.ASGD:
+        eta = float(old_state.get("eta", torch.tensor(lr)))
+        shares -= eta * (gradients + group["lambd"] * shares)
     elif kind is optim.Adadelta:
         earlier = old_state.get("acc_delta", 0) + group["eps"]
         shares -= lr * gradients * (earlier / (state["square_avg"] + group["eps"])).sqrt()

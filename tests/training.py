@@ -33,6 +33,7 @@ OPTIMIZERS = {
     "adadelta": lambda p: optim.Adadelta(p, lr=2.0, weight_decay=0.05),
     "adafactor": lambda p: optim.Adafactor(p, lr=0.02, weight_decay=0.3),
     "adafactor_clipped": lambda p: optim.Adafactor(p, lr=0.02, d=1.0, eps=(1e-4, 1.0), maximize=True, foreach=True),
+    "asgd": lambda p: optim.ASGD(p, lr=0.05, lambd=0.5, weight_decay=0.05),
 }
 
 

@@ -103,8 +103,7 @@ class Effects(Scores, saved_as="effects"):
 def chaos_sentence(noise: float) -> str:
     return (
         f"This seed's what-if cannot be forecast. The run is chaotic: changing examples' weights by 0.1% moves outputs "
-        f"{noise:.0%} as far as dropping them does. Ask what holds across seeds instead, with run.index().effects(...) "
-        'or retraining="fresh".'
+        f"{noise:.0%} as far as dropping them does. Ask what holds across seeds instead: run.index().effects(...)."
     )
 
 

@@ -59,7 +59,7 @@ class ContributionSweep(ShareSweep):
             "regularization": self.regularization,
             "unattributed": self.unattributed,
             "residual": residual,
-            "closed": (self.means.closed / self.means.travelled).nan_to_num(posinf=0),
+            "closed": self.means.closed_share(),
         }
 
     def results(self) -> dict[str, Tensor]:

@@ -73,7 +73,9 @@ class DerivativeSweep(Sweep):
         query_bytes = (
             _COPIES * bytes_in(replica.trained.values()) + queries.graph_bytes + 8 * len(replica.recording.ids)
         )
-        plan = Plan.make(replica, min(budget // 2, budget - graphs), queries.count, query_bytes, layerwise=False)
+        # If one batch's graphs outgrow the budget, a sweep for each query would cost much time and save little.
+        left = min(budget // 2, max(budget // 8, budget - graphs))
+        plan = Plan.make(replica, left, queries.count, query_bytes, layerwise=False)
         return replace(plan, memory=plan.memory + graphs, budget=budget), group
 
     @staticmethod

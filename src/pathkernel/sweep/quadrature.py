@@ -86,7 +86,7 @@ class MeanGradients:
         self._sensitivity: Tensor | None = None  # of the outputs to a relative change in all weights
         self._eps = max(torch.finfo(value.dtype).eps for value in replica.trained.values())
         zeros = torch.zeros(4, queries.count, dtype=accumulator_dtype(replica.device), device=replica.device)
-        self.moved_by_buffers, self.closed, self.travelled, self._variation = zeros
+        self.moved_by_buffers, self._closed, self._travelled, self._variation = zeros
 
     def backwards(self, tapes: Sequence[Tape], room: int) -> Iterator[tuple[Tape, MeanGradient]]:
         """Deciding what to split waits for the device, so it is done for as many steps as fit in ``room`` bytes."""
@@ -99,6 +99,10 @@ class MeanGradients:
                 window.append(self._midpoint(*waiting.pop()))
             for each, closing in zip(window, self._closings(window), strict=True):
                 yield each.tape, MeanGradient(each.gradients, each.change, closing, each.refined)
+
+    def closed_share(self) -> Tensor:
+        """Of each output's movement so far. A saturated likelihood moves only by rounding, and that does not count."""
+        return self._closed / (self._travelled + 100 * self._eps)
 
     def _midpoint(self, tape: Tape, buffers_moved: bool) -> _Midpoint:
         start, end = tape.before.parameters, tape.after.parameters
@@ -133,8 +137,8 @@ class MeanGradients:
         defects = self._refined(window, moved - along, allowed)
         # Closing a defect that is only rounding would divide noise by a step that may be as small.
         defects = torch.where(defects.abs() > rounding, defects, 0)
-        self.travelled += moved.abs().sum(0)
-        self.closed += defects.abs().sum(0)
+        self._travelled += moved.abs().sum(0)
+        self._closed += defects.abs().sum(0)
         return torch.where(length > 0, defects / length, 0)
 
     def _expected_movement(self, latest: int, moved: Tensor) -> Tensor:
