@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from pathkernel.run import Run as Run
     from pathkernel.run import load as load
     from pathkernel.store.recording import describe as describe
+    from pathkernel.tabular.corrections import apply as apply
+    from pathkernel.tabular.decisions import read_decisions as read_decisions
     from pathkernel.uncertainty import GaussianProcess as GaussianProcess
     from pathkernel.uncertainty import ensemble as ensemble
     from pathkernel.uncertainty import likelihoods as likelihoods
@@ -37,6 +39,8 @@ _EXPORTS = {
     "store.recording": ["describe"],
     "results": ["Effects", "Explanation", "KernelMachine", "Similarity", "Verification", "average", "load_result"],
     "run": ["Run", "load"],
+    "tabular.corrections": ["apply"],
+    "tabular.decisions": ["read_decisions"],
     "uncertainty": ["GaussianProcess", "ensemble", "likelihoods", "posterior"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

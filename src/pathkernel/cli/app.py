@@ -86,6 +86,37 @@ def audit(
 
 
 @app.command()
+def apply(
+    data: Data,
+    decisions: Annotated[
+        Path, Argument(help="A CSV with row,decision,label, where a decision is keep, relabel or drop.")
+    ],
+    *,
+    out: Annotated[Path, Option(help="A new file or folder for the corrected copy.")],
+    target: Target = None,
+    new_labels: Annotated[bool, Option("--new-labels", help="Allow classes that the data does not have yet.")] = False,
+    measure: Annotated[bool, Option(help="Train with and without the corrections, to show what they gain.")] = True,
+    task: TaskOption = None,
+    ignore: Ignore = None,
+    keep: Keep = None,
+    encoder: Encoder = None,
+    decimal: DecimalOption = None,
+    dates: Dates = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+    types: Types = None,
+    seed: Seed = 0,
+    json: Json = False,
+) -> None:
+    """Write a copy of your data with the decisions from an audit's page carried out, and nothing else changed."""
+    from pathkernel.cli.apply import apply
+
+    training = Training(target, task, ignore or [], keep or [], encoder, seed)
+    style = Style(decimal, dates, encoding, sheet, parse_types(types or []))
+    apply(data, decisions, out, training, style, new_labels=new_labels, measure=measure).show(json=json)
+
+
+@app.command()
 def fit(
     data: Data,
     *,

@@ -80,7 +80,11 @@ def as_corpus(data: Data, count: Callable[[Batch], int | None], rows: int | None
     corpus: Corpus
     if isinstance(data, Corpus):
         corpus = data
-    elif isinstance(data, DataLoader) and data.batch_sampler is not None and not isinstance(data.dataset, IterableDataset):
+    elif (
+        isinstance(data, DataLoader)
+        and data.batch_sampler is not None
+        and not isinstance(data.dataset, IterableDataset)
+    ):
         corpus = DatasetCorpus(data.dataset, rows or data.batch_size or ROWS, data)
     elif _is_indexable(data):
         corpus = DatasetCorpus(data, rows or ROWS)
@@ -187,7 +191,9 @@ class DatasetCorpus(Corpus):
         options = ("num_workers", "worker_init_fn", "multiprocessing_context", "timeout")
         settings = {name: getattr(self._loader, name) for name in options}
         reader = _Reader(self, self._dataset, view)
-        return iter(DataLoader(reader, None, sampler=numbers, collate_fn=tuple, generator=torch.Generator(), **settings))
+        return iter(
+            DataLoader(reader, None, sampler=numbers, collate_fn=tuple, generator=torch.Generator(), **settings)
+        )
 
     def example(self, id_: Id) -> Batch:
         self.columns([id_])

@@ -29,7 +29,9 @@ class Cosines:
         rescores: Whether shortlists are scored again, which reads the examples.
     """
 
-    def __init__(self, projector: Projector, sketches: Vectors, loss: Passes, corpus: Corpus, *, rescores: bool) -> None:
+    def __init__(
+        self, projector: Projector, sketches: Vectors, loss: Passes, corpus: Corpus, *, rescores: bool
+    ) -> None:
         self._projector, self._sketches, self._loss, self._corpus = projector, sketches, loss, corpus
         self._basis, self._model = projector.basis, projector.path.middle
         self._rescores = rescores

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pathkernel.core.batches import Batch, leaves
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.ids import Id
 from pathkernel.core.progress import progress

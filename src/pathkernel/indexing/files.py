@@ -110,7 +110,10 @@ class IndexFolder:
             digests = json.loads(metadata["xxh3"])
         except (FileNotFoundError, SafetensorError, KeyError, ValueError) as error:
             raise _damaged(file) from error
-        if (metadata.get("index"), metadata.get("name")) != (manifest.identity, name) or digests.keys() != tensors.keys():
+        if (metadata.get("index"), metadata.get("name")) != (
+            manifest.identity,
+            name,
+        ) or digests.keys() != tensors.keys():
             raise _damaged(file)
         return _Checked(file, tensors, digests)
 

@@ -1,6 +1,6 @@
 """The index that users hold."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -189,7 +189,9 @@ class Index:
                 for rows in cosines.of_queries(question.function, block, done):
                     values[done : done + len(rows)] = rows
                     done += len(rows)
-        return SketchedSimilarity(subject=question.subject(self.subject), cosines=values, note=self._precision(rescores))
+        return SketchedSimilarity(
+            subject=question.subject(self.subject), cosines=values, note=self._precision(rescores)
+        )
 
     def __repr__(self) -> str:
         return f"Index({str(self.path)!r}: {self._manifest.examples:,} examples, from {self.reason})"

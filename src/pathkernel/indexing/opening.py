@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-
 from torch import nn
 
 from pathkernel.core.data import Data

@@ -1,8 +1,8 @@
 """The models along a training path, as one private module whose weights are swapped."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from threading import RLock
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from threading import RLock
 
 import torch
 from torch import Tensor, nn

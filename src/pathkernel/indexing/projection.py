@@ -1,13 +1,11 @@
 """From batches to the index's vectors."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from pathkernel.core.batches import Batch, batch_size
-from pathkernel.core.errors import PathKernelError
-from pathkernel.core.queries import check_finite
 from pathkernel.gradients import Dense, ExampleGradients, widened
 from pathkernel.indexing.basis import Basis, Gradients
 from pathkernel.indexing.passes import Passes

@@ -6,17 +6,15 @@ import tempfile
 import weakref
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.losses import Loss
-from pathkernel.core.models import FlatModel, copy_model
 from pathkernel.indexing import identity
 from pathkernel.indexing.building import Build, Recipe, Route, follow
 from pathkernel.indexing.checkpoints import differences
 from pathkernel.indexing.corpus import RecordedCorpus
-from pathkernel.indexing.files import IndexFolder, Manifest
+from pathkernel.indexing.files import IndexFolder
 from pathkernel.indexing.index import Index
 from pathkernel.indexing.passes import Passes
 from pathkernel.indexing.path import ModelPath, Weights, most_models
