@@ -66,21 +66,23 @@ def demo(out: Path, seed: int) -> Result:
     with new_folder(out) as draft:
         train(model, TensorDataset(images[:TRAINING_IMAGES], given), draft / "run")
         run = pk.load(draft / "run", model, loss)
-        why = run.explain((images[-QUERIES:], labels[-QUERIES:]))
+        # The first epoch teaches what any digit would, and credits whichever examples happened to come first.
+        why = run.explain((images[-QUERIES:], labels[-QUERIES:]), since=run.steps // EPOCHS)
         why.report(draft / "report.html")
         audit = run.audit()
         audit.report(draft / "audit.html")
     accuracy = (model(images[TRAINING_IMAGES:]).argmax(1) == labels[TRAINING_IMAGES:]).float().mean().item()
     flagged, wrong = torch.tensor(audit["flagged"].tolist()), given != labels[:TRAINING_IMAGES]
     found, residual = int((flagged & wrong).sum()), float(why.relative_residual.max())
-    totals = why.totals().drop(columns="unattributed").map("{:.4g}".format)  # the model has no buffers
+    totals = why.totals().map("{:.4g}".format)
     totals.insert(0, "digit", labels[-QUERIES:].tolist())
     facts = {"accuracy": accuracy, "largest_relative_residual": residual, "planted": PLANTED, "found": found}
     return Result(
         facts | {"flagged": int(flagged.sum()), "report": str(out / "report.html"), "audit": str(out / "audit.html")},
         [
             f"Trained a small CNN on {TRAINING_IMAGES:,} digits, {PLANTED} of them with a wrong label planted.",
-            f"It reads {accuracy:.1%} of the other digits right. The log-likelihood of {QUERIES} of those, in parts:",
+            f"It reads {accuracy:.1%} of the other digits right.",
+            f"How the log-likelihood of {QUERIES} of those changed after the first epoch, in parts:",
             table(list(totals.columns), totals.to_numpy().tolist()),
             f"The parts add up: what is left over is at most {residual:.0e} of their summed sizes.",
             f"The audit flags {int(flagged.sum())} labels, and {found} of the {PLANTED} planted ones are among them.",
