@@ -37,6 +37,13 @@ def test_one_row_that_borrows_from_any_other_is_found(dtype, batch):
         assert rest == (["bias", "weight"] if other else [])
 
 
+@pytest.mark.parametrize("size", [1e-5, 1e4])
+def test_float16_gradients_at_the_ends_of_its_range_are_not_taken_for_coupled(size):
+    model = MODELS["mlp"].make().half()
+    values = model(torch.randn(40, 4).half())[:, 0]
+    assert ExampleGradients(trained(model)).layerwise(values, torch.full_like(values, size)).rest == []
+
+
 class Reorder(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, order):
@@ -81,6 +88,15 @@ def test_a_coupling_that_begins_in_a_later_batch_is_found(name):
     for on in 0, 0, 0, 1:
         values = SWITCHED[name](layer(torch.randn(6, 4).double()), on).sin().sum(1)
         torch.testing.assert_close(gradients(values)["weight"].dense(), one_by_one(values, 1, trained(layer))["weight"])
+
+
+def test_a_batch_without_gradients_says_nothing_about_who_owns_a_row():
+    layer = nn.Linear(4, 1).double()
+    gradients = ExampleGradients(trained(layer))
+    for length, weight in (2, 1), (2, 1), (4, 0), (4, 1):
+        values = layer(torch.randn(length, 3, 4).double()).tanh().sum((0, 2))
+        found = gradients(values, torch.full_like(values, weight))["weight"].dense()
+        torch.testing.assert_close(found, one_by_one(values, weight, trained(layer))["weight"])
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn_batch_norm", "grouped", "lstm", "transformer", "language_model"])

@@ -137,6 +137,32 @@ def test_products_in_bands_agree_with_whole_gradients(monkeypatch):
     torch.testing.assert_close(factors.Outer(left, right, directions.shape[1:]).dot(directions), expected)
 
 
+@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_each_order_of_contracting_factors_agrees_with_whole_gradients(rank, count):
+    left, right, directions = (torch.randn(shape).double() for shape in ((4, rank, 5), (4, rank, 6), (count, 5, 6)))
+    gradient, whole = factors.Outer(left, right, directions.shape[1:]), left.mT @ right
+    torch.testing.assert_close(gradient.dot(directions), directions.flatten(1) @ whole.flatten(1).T)
+    total = torch.ones_like(whole[1:3])
+    gradient.add_to(total, slice(1, 3), 3.0)
+    torch.testing.assert_close(total, 1 + 3 * whole[1:3])
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: torch.addmm(m.bias, x, m.weight, alpha=2),
+        lambda m, x: torch.addmm(m.bias, x, m.weight, beta=2),
+        lambda m, x: nn.functional.embedding(torch.tensor([0, 0, 1, 3, 0]), m.weight, scale_grad_by_freq=True) + m.bias,
+    ],
+)
+def test_options_that_a_rule_does_not_cover_take_the_general_route(forward):
+    model = Apply(forward, weight=raw(4, 3), bias=raw(3))
+    values = model(torch.randn(5, 4)).sin()
+    found = {name: each.dense() for name, each in ExampleGradients(trained(model))(values).items()}
+    torch.testing.assert_close(found, one_by_one(values, 1, trained(model)))
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

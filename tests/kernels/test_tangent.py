@@ -62,6 +62,10 @@ MODELS = {
         torch.randint(12, (7, 4)),
     ),
     "lstm": lambda: (Lambda(lambda rnn, x: rnn(x)[0][:, -1], nn.LSTM(4, 3, batch_first=True)), torch.randn(7, 3, 4)),
+    "matrix on the right": lambda: (
+        Lambda(lambda layer, x: (x @ layer.weight).cumsum(1).tanh(), nn.Linear(3, 4, bias=False)),
+        torch.randn(7, 4),
+    ),
     "experts": lambda: (Lambda(experts, nn.Linear(4, 2), nn.Linear(4, 2)), torch.randn(7, 4)),
 }
 

@@ -88,6 +88,18 @@ def test_the_kronecker_form_is_exact_where_the_curvature_is_a_kronecker_product(
     assert_close(latent_variance(found), mean_diagonal(naive.covariance(model, Gaussian(0.3), data, queries, 2)))
 
 
+def test_the_kronecker_form_does_not_depend_on_which_way_round_a_weight_is_stored():
+    class Transposed(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight
+
+    plain, transposed = nn.Linear(4, 3, bias=False).double(), Transposed(3, 4, bias=False).double()
+    transposed.weight.data = plain.weight.data.T.contiguous()
+    x, y = torch.randn(40, 4).double(), torch.randint(3, (40,))
+    expected, found = (pk.posterior(model, (x, y), Categorical(), method="kronecker") for model in (plain, transposed))
+    assert_close(found.predict(x).logit_variance, expected.predict(x).logit_variance)
+
+
 def test_a_side_too_wide_for_a_basis_is_exact_on_one_hot_inputs(monkeypatch):
     monkeypatch.setattr(kronecker, "_WIDEST_BASIS", 4)
     model, words = nn.Linear(9, 2, bias=False).double(), torch.eye(9).double()

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -22,7 +22,9 @@ Deltas = Sequence[Tensor | None]
 """For each use, the gradient of its node's output."""
 _Sizes = tuple[int, ...]  # the number of examples, then each use's rows
 _WITNESSES = 3  # sizes of one graph that must agree before the others are taken to
-_CODES, _HALF_CODES = 128, 14  # signed powers of two that leave gradients within the range of float32, and of float16
+_MOST_RECURRENCES = 8  # probes that cost about as much as showing that no more are needed
+_CODES = 128  # signed powers of two that leave gradients within the range of float32
+_HALF_CODES = 2  # float16 has so little range that only a change of sign is exact
 
 
 class Ownership:
@@ -32,6 +34,7 @@ class Ownership:
         self._found: dict[Hashable, Strides] = {}
         self._alike: dict[Hashable, dict[_Sizes, Strides]] = defaultdict(dict)
         self._lasting: dict[Hashable, bool] = {}
+        self._recurrences: Counter[Hashable] = Counter()
 
     def strides(self, values: Tensor, weights: Tensor, graph: GraphSummary, deltas: Deltas) -> Strides:
         if len(values) == 1 or not graph.uses:
@@ -51,11 +54,22 @@ class Ownership:
                     self._found[key] = alike[sizes] = strides
                 return strides
             self._found[key] = strides
-        # A probe saw one batch at one point of training. Before it serves another, that must be shown not to matter.
+        if self._lasts(outline, values, graph, strides):
+            return strides
+        return _probe(values, weights, graph.uses, deltas)[0]
+
+    def _lasts(self, outline: Hashable, values: Tensor, graph: GraphSummary, strides: Strides) -> bool:
+        """Whether what a probe saw, in one batch at one point of training, has been shown to hold for any other.
+
+        Showing it takes several passes. So where a model makes many graphs, only those that recur are worth it.
+        """
         claim = outline, *(stride is None for stride in strides)
         if claim not in self._lasting:
+            self._recurrences[claim] += 1
+            if self._recurrences[claim] <= min(len(self._lasting), _MOST_RECURRENCES):
+                return False
             self._lasting[claim] = _holds_for_any_values(values, graph, strides)
-        return strides if self._lasting[claim] else _probe(values, weights, graph.uses, deltas)[0]
+        return self._lasting[claim]
 
 
 def _short_axes(graph: GraphSummary) -> Hashable:

@@ -99,6 +99,9 @@ class TangentKernel(Kernel):
     def blocks(self, *batches: Batch | None) -> Blocks[Jacobians]:
         """Blocks that suit all of ``batches``."""
         samples = [take(batch, slice(3)) for batch in batches if batch is not None]
+        rearrange = all(map(self._gains_from_channels_last, samples))
+        if rearrange:  # so that the graph which is probed on the samples is that of the blocks
+            samples = list(map(channels_last, samples))
         costs = list(map(self._cost, samples))
         rows, held = fit(
             self.memory,
@@ -106,7 +109,6 @@ class TangentKernel(Kernel):
             per_pair=max(cost.per_pair for cost in costs),
             most=min(cost.most_rows for cost in costs),
         )
-        rearrange = all(map(self._gains_from_channels_last, samples))
 
         def embed(batch: Batch) -> Jacobians:
             return self.jacobians(channels_last(batch) if rearrange else batch)
