@@ -15,17 +15,10 @@ def refused(match):
     return pytest.raises(pk.PathKernelError, match=match)
 
 
-class Homemade(optim.SGD):
-    pass
-
-
 @pytest.mark.parametrize(
     ("make", "match"),
     [
         (optim.LBFGS, "LBFGS cannot be recorded"),
-        (lambda p: optim.Muon([next(p)]), "Muon cannot be recorded"),
-        (optim.Rprop, "Rprop.*register_optimizer"),
-        (Homemade, "Homemade.*register_optimizer"),
         (lambda p: optim.SGD(nn.Linear(1, 1).parameters()), "not in the model"),
     ],
 )
@@ -50,7 +43,7 @@ counter = itertools.count(1)
 @pytest.mark.parametrize(
     ("loss", "match"),
     [
-        (lambda model, batch: classify(model, batch).mean(), 'reduction="none"'),
+        (lambda model, batch: classify(model, batch).logsumexp(0), 'by logsumexp.*reduction="none"'),
         (lambda model, batch: (model(batch[0])[:, :1] - batch[1]) ** 2, "broadcast"),
         (lambda model, batch: model(batch[0]).flatten(), r"shape \(30,\) for 10"),
         (lambda model, batch: {"loss": classify(model, batch)}, "returned a dict"),
@@ -76,7 +69,7 @@ def test_a_loss_that_ignores_its_model_is_refused(tmp_path):
         full_batch(rec, optimizer, data, 3)
 
 
-def meddle(rec, model, optimizer, data, *, steps=3, start=0, term=None, gradients=None, weights=None):
+def meddle(rec, model, optimizer, data, *, steps=3, start=0, term=None, gradients=None):
     for number in range(steps):
         active = number >= start
         optimizer.zero_grad()
@@ -84,18 +77,15 @@ def meddle(rec, model, optimizer, data, *, steps=3, start=0, term=None, gradient
         if gradients and active:
             gradients(model)
         optimizer.step()
-        if weights and active:
-            weights(model)
 
 
 MEDDLING = {
     "scaled": ({"gradients": lambda m: [p.grad.mul_(0.5) for p in m.parameters()]}, "edited by hand"),
     "through_data": ({"gradients": lambda m: m[0].weight.grad.data.add_(0.01)}, "edited by hand"),
     "negated_through_data": ({"gradients": lambda m: m[0].weight.grad.data.neg_()}, "edited by hand"),
-    "torch_clipping": ({"gradients": lambda m: nn.utils.clip_grad_norm_(m.parameters(), 99)}, "rec.clip_grad_norm_"),
+    "clipped_by_value": ({"gradients": lambda m: nn.utils.clip_grad_value_(m.parameters(), 0.01)}, "Clip by norm"),
     "faint_term": ({"term": lambda m: 1e-6 * penalty(m)}, "regularizer="),
-    "clamped": ({"weights": lambda m: m[0].weight.detach().clamp_(-0.3, 0.3)}, "outside optimizer.step"),
-    "clamped_through_data": ({"weights": lambda m: m[0].weight.data.clamp_(-0.3, 0.3)}, "outside optimizer.step"),
+    "decayed_before_the_step": ({"gradients": lambda m: m[0].weight.data.mul_(0.99)}, "between the loss and"),
 }
 
 
@@ -105,13 +95,6 @@ def test_meddling_fails_in_the_first_steps(name, tmp_path):
     options, match = MEDDLING[name]
     with refused(match), pk.record(tmp_path, model, optimizer, classify) as rec:
         meddle(rec, model, optimizer, data, **options)
-
-
-def test_a_moving_average_inside_the_model_is_refused(tmp_path):
-    model, optimizer, data = fresh()
-    model[0].average = nn.Parameter(torch.zeros(6, 4).double(), requires_grad=False)
-    with refused("moving average"), pk.record(tmp_path, model, optimizer, classify) as rec:
-        meddle(rec, model, optimizer, data, weights=lambda m: m[0].average.data.lerp_(m[0].weight.data, 0.1))
 
 
 def test_queries_whose_targets_broadcast_are_refused(tmp_path):
@@ -164,9 +147,9 @@ def equally_long_datasets(rec, optimizer, data):
             step(rec, optimizer, batch)
 
 
-def bare_loader_afterwards(rec, optimizer, data):
+def other_batches_afterwards(rec, optimizer, data):
     loader = DataLoader(TensorDataset(*data), 10, shuffle=True)
-    for batch in itertools.chain(rec.batches(loader), loader):
+    for batch in itertools.chain(rec.batches(loader), [(data[0] + 1, data[1].roll(1) * 0)]):
         step(rec, optimizer, batch)
 
 
@@ -191,7 +174,7 @@ def split_batches(rec, optimizer, data):
         (lambda rec, optimizer, data: [step(rec, optimizer, (*data, object()), range(10)) for _ in "ab"], "pickle"),
         (two_datasets, "two different datasets"),
         (equally_long_datasets, "two different datasets"),
-        (bare_loader_afterwards, "examples in this batch are unknown"),
+        (other_batches_afterwards, "examples in this batch are unknown"),
         (wrapped_loader, "innermost"),
         (split_batches, "rec.ids"),
     ],
@@ -234,7 +217,6 @@ def test_bad_questions_are_refused(tmp_path):
         (lambda: run.explain(DataLoader(TensorDataset(x, y))), "one batch"),
         (lambda: run.explain((x, y), 0), "not a function"),
         (lambda: run.explain(x), r"such as \(inputs, labels\)"),
-        (lambda: run.retrain(drop=y == 1), "mask"),
         (lambda: run.weights([99]), "id 99"),
         (lambda: run.model(10), "from 0 to 9"),
     ]:
@@ -248,8 +230,10 @@ def test_bad_questions_are_refused(tmp_path):
         (lambda: nn.Embedding(3, 2, max_norm=1), "max_norm"),
         (lambda: nn.LazyLinear(2), "lazy"),
         (lambda: Apply(None, weight=nn.Parameter(torch.ones(2, dtype=torch.cfloat))), "complex"),
+        (lambda: nn.Sequential(torch.jit.script(nn.Linear(2, 2))), "0 is compiled with TorchScript"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_model_that_cannot_be_followed_is_refused_at_the_start(model, match, tmp_path):
     model = model()
     with refused(match):

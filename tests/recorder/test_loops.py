@@ -1,3 +1,4 @@
+import copy
 import random
 from collections import namedtuple
 from dataclasses import dataclass
@@ -20,8 +21,8 @@ from torch.utils.data import (
 
 import pathkernel as pk
 from tests.loops import followed, fresh, full_batch, step
-from tests.models import classify
-from tests.training import assert_adds_up, relative_error
+from tests.models import MODELS, classify
+from tests.training import assert_adds_up, assert_same_state, relative_error
 
 
 def assert_examples_are(run, data):
@@ -348,19 +349,34 @@ def test_momentum_from_before_the_recording_is_unattributed(tmp_path):
     torch.testing.assert_close(why.unattributed, why.prediction - why.initial)
 
 
-def test_restoring_the_best_weights_at_the_end_leaves_the_run_whole(tmp_path):
+@pytest.mark.parametrize("best_step", [2, 16, 19])
+def test_the_run_ends_at_the_weights_that_the_user_holds(best_step, tmp_path):
+    model, optimizer, data = fresh()
+    with pk.record(tmp_path, model, optimizer, classify) as rec:
+        full_batch(rec, optimizer, data, best_step)
+        best = copy.deepcopy(model.state_dict())
+        full_batch(rec, optimizer, data, 20 - best_step)
+        last = copy.deepcopy(model)
+        model.load_state_dict(best)
+    run = pk.load(tmp_path, model, classify)
+    assert run.steps == best_step
+    torch.testing.assert_close(run.explain(data).prediction, -classify(model, data).detach())
+    assert_same_state(pk.load(tmp_path, model, classify, steps=20).model(), last)
+    negated = copy.deepcopy(model)  # with the same norm
+    negated[0].weight.data.neg_()
+    for other in (last, negated, fresh()[0], MODELS["mlp"].model().double()):
+        assert pk.load(tmp_path, other, classify).steps == 20
+
+
+def test_other_weights_at_the_end_are_reported(tmp_path):
     model, optimizer, data = fresh()
     rec = pk.record(tmp_path, model, optimizer, classify)
-    full_batch(rec, optimizer, data, 2)
-    best = {name: value.clone() for name, value in model.state_dict().items()}
     full_batch(rec, optimizer, data, 3)
-    last = model[0].weight.detach().clone()
-    model.load_state_dict(best)
-    with pytest.warns(UserWarning, match="steps=n"):
+    last = copy.deepcopy(model)
+    model.load_state_dict(MODELS["mlp"].model().state_dict())
+    with pytest.warns(UserWarning, match="changed after the last step"):
         rec.close()
-    run = pk.load(tmp_path, model, classify)
-    assert torch.equal(run.model()[0].weight, last)
-    assert torch.equal(run.model(2)[0].weight, best["0.weight"])
+    assert_same_state(pk.load(tmp_path, model, classify).model(), last)
 
 
 @pytest.mark.parametrize("make", [lambda p: optim.SGD(p, lr=0.1), lambda p: optim.Adagrad(p, lr=0.1)])

@@ -64,7 +64,7 @@ def test_every_process_has_written_the_steps_up_to_a_checkpoint(tmp_path):
     class Looking(transformers.TrainerCallback):
         def on_save(self, args, state, control, **_):
             folder = Folder(tmp_path / "_run").of_rank(args.process_index)
-            assert folder.read_manifest()["steps"] == state.global_step
+            assert folder.read_manifest().steps == state.global_step
 
     def work():
         AcceleratorState._reset_state(reset_partial_state=True)

@@ -4,6 +4,7 @@ import multiprocessing
 import shutil
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -157,17 +158,17 @@ def test_a_strangers_run_reaches_nothing_outside_its_folder(tmp_path):
     job, folder = Job(), Folder(tmp_path / "run")
     job.record(folder.path)
     manifest = folder.read_manifest()
-    first = manifest["checkpoints"][0]
+    first = manifest.checkpoints[0]
     shutil.copy(folder.path / first["file"], tmp_path)
     for changes, match in [
-        ({"version": 2}, "format version 2.*Upgrade"),
+        ({"version": 3}, "format version 3.*Upgrade"),
         ({"steps": 3}, "altered"),
         ({"trained": [99]}, "altered"),
         ({"environment": {"processes": 10**9}}, "rank-1 is not a run"),
         ({"checkpoints": [first | {"file": f"../{first['file']}"}]}, "altered"),
-        ({"optimizers": [manifest["optimizers"][0] | {"class": "os.system"}]}, "register_optimizer"),
+        ({"optimizers": [replace(manifest.optimizers[0], name="os.system")]}, "register_optimizer"),
     ]:
-        folder.write_manifest(manifest | changes)
+        folder.write_manifest(replace(manifest, **changes))
         with pytest.raises(pk.PathKernelError, match=match):
             job.load(folder.path)
     folder.write_manifest(manifest)

@@ -1,8 +1,8 @@
 """A model with its optimizers, and all that they hold between two steps."""
 
 import copy
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pathkernel.core import torch_private
+from pathkernel.core.closures import FUNCTIONS, redirect
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.memory import bytes_in
 
@@ -23,6 +24,7 @@ class Mode:
     evaluating: tuple[int, ...]  # modules in eval mode
     frozen: tuple[int, ...]  # parameters that did not require a gradient
     autocast: str | None  # the dtype, where autocast was on
+    autocast_cache: bool = True  # without it, a weight that is used twice has its gradients summed in float32
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,13 @@ class State:
     buffers: dict[str, Tensor]
     gradients: dict[str, Tensor]
     optimizers: list[dict[str, dict[str, Any]]]  # for each optimizer, each parameter's state
+    average: dict[str, Tensor] = field(default_factory=dict)  # a moving average of parameters and buffers, if any
 
     @property
     def nbytes(self) -> int:
         held = (value for states in self.optimizers for state in states.values() for value in state.values())
         tensors = [*self.parameters.values(), *self.buffers.values(), *self.gradients.values(), *held]
+        tensors += self.average.values()
         return bytes_in(tensor for tensor in tensors if isinstance(tensor, Tensor))
 
 
@@ -57,15 +61,42 @@ def is_compiled(model: nn.Module) -> bool:
 def copy_model(model: nn.Module, *, share: Iterable[Tensor] = ()) -> nn.Module:
     """A deep copy. Parameters in ``share`` keep their storage, and must not be written to."""
     memo: dict[int, Any] = {id(tensor): nn.Parameter(tensor.data, False) for tensor in share}
-    for module in model.modules():  # deepcopy refuses results of a forward pass that a module has kept
-        kept = [*vars(module).values(), *torch_private.buffer_table(module).values()]
-        memo |= {id(value): value.detach().clone() for value in kept if isinstance(value, Tensor) and not value.is_leaf}
+    for module in model.modules():
+        held = [*vars(module).values(), *module.buffers(recurse=False)]
+        for tensor in _tensors_in(held, depth=3):
+            if not tensor.is_leaf:  # deepcopy refuses results of a forward pass that a module has kept
+                memo[id(tensor)] = tensor.detach().clone()
     try:
-        return copy.deepcopy(model, memo)
+        twin = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
         raise PathKernelError(
             f"The model cannot be copied ({error}). Move what copy.deepcopy refuses out of the module."
         ) from error
+    _rebind_methods(model, twin)
+    return twin
+
+
+def _tensors_in(value: Any, depth: int) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item, depth - 1)
+
+
+def _rebind_methods(model: nn.Module, twin: nn.Module) -> None:
+    """A patched ``forward`` closes over the original module, and deepcopy leaves functions as they are."""
+    pairs = list(zip(model.modules(), twin.modules(), strict=True))
+    copies: dict[int, Any] = {id(module): copied for module, copied in pairs}
+    copies |= {id(parameter): copied for parameter, copied in zip(model.parameters(), twin.parameters(), strict=True)}
+    for module, copied in pairs:
+        if torch_private.inside_compiled(module) is not None:  # it wraps its own copy anew
+            continue
+        for key, value in vars(module).items():
+            if isinstance(value, FUNCTIONS) and key in vars(copied):
+                redirected = redirect(value, copies)
+                if redirected is not value:
+                    vars(copied)[key] = redirected
 
 
 def clone(value: Any) -> Any:
@@ -78,8 +109,9 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
 
 
 def stacked_norms(tensors: Sequence[Tensor]) -> Tensor:
-    dense = [t.to_dense() if t.is_sparse else t.detach() if t.requires_grad else t for t in tensors]
-    return torch.stack(torch_private.norms_of_each(dense))
+    with torch.no_grad():
+        dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
+        return torch.stack(torch_private.norms_of_each(dense))
 
 
 class FlatModel:
@@ -96,9 +128,10 @@ class FlatModel:
         self._buffer_homes = {
             f"{prefix}.{key}".lstrip("."): (torch_private.buffer_table(module), key)
             for prefix, module in model.named_modules()
-            for key in torch_private.buffer_table(module)
+            for key, _ in torch_private.buffer_table(module).items()
         }
-        self.has_buffers = bool(self._buffer_homes)
+        self.buffer_names = list(self._buffer_homes)
+        self.has_buffers = bool(self.buffer_names)
         self._attribute_homes = {
             f"{prefix}.{key}".lstrip("."): (vars(module), key)
             for prefix, module in model.named_modules()
@@ -108,11 +141,12 @@ class FlatModel:
 
     def attributes(self) -> dict[str, Any]:
         """The plain numbers that modules hold."""
-        return {
-            name: float(value) if isinstance(value, float) else value
-            for name, (home, key) in self._attribute_homes.items()
-            if isinstance(value := home.get(key), _NUMBERS)
-        }
+        found = {}
+        for name, (home, key) in self._attribute_homes.items():
+            value = home.get(key)
+            if isinstance(value, _NUMBERS):
+                found[name] = float(value) if isinstance(value, float) else value  # NumPy's floats are floats too
+        return found
 
     def set_attributes(self, values: Mapping[str, Any]) -> None:
         for name in values.keys() & self._attribute_homes.keys():
@@ -121,8 +155,11 @@ class FlatModel:
 
     def buffers(self) -> dict[str, Tensor]:
         """Looked up each time, because modules replace their buffers as well as write to them."""
-        found = ((name, home.get(key)) for name, (home, key) in self._buffer_homes.items())
-        return {name: buffer for name, buffer in found if buffer is not None}
+        found = {}
+        for name, (home, key) in self._buffer_homes.items():
+            if key in home and home[key] is not None:
+                found[name] = home[key]
+        return found
 
     def copy_buffers(self) -> dict[str, Tensor]:
         return {name: buffer.detach().clone() for name, buffer in self.buffers().items()}
@@ -140,12 +177,12 @@ class FlatModel:
                 torch_private.copy_each([self.parameters[name] for name in values], list(values.values()))
 
     def mode(self) -> Mode:
-        kind = self.device.type
-        return Mode(
-            tuple(index for index, module in enumerate(self.modules) if not module.training),
-            tuple(index for index, parameter in enumerate(self.tensors) if not parameter.requires_grad),
-            str(torch.get_autocast_dtype(kind)).removeprefix("torch.") if torch.is_autocast_enabled(kind) else None,
-        )
+        evaluating = tuple(index for index, module in enumerate(self.modules) if not module.training)
+        frozen = tuple(index for index, parameter in enumerate(self.tensors) if not parameter.requires_grad)
+        if not torch.is_autocast_enabled(self.device.type):
+            return Mode(evaluating, frozen, None)
+        dtype = str(torch.get_autocast_dtype(self.device.type)).removeprefix("torch.")
+        return Mode(evaluating, frozen, dtype, torch.is_autocast_cache_enabled())
 
     def set_mode(self, mode: Mode) -> None:
         evaluating, frozen = set(mode.evaluating), set(mode.frozen)
@@ -156,17 +193,10 @@ class FlatModel:
 
     def state(self, names: Collection[str], optimizers: Sequence[Optimizer]) -> State:
         """The live tensors, not copies, with only the parameters in ``names``."""
-        return State(
-            {name: self.parameters[name].detach() for name in names},
-            self.buffers(),
-            {name: parameter.grad for name, parameter in self.parameters.items() if parameter.grad is not None},
-            [{self.names[self.index[id(p)]]: held for p, held in each.state.items() if held} for each in optimizers],
-        )
+        parameters = {name: self.parameters[name].detach() for name in names}
+        gradients = {name: parameter.grad for name, parameter in self.parameters.items() if parameter.grad is not None}
+        return State(parameters, self.buffers(), gradients, [self._state_of(optimizer) for optimizer in optimizers])
 
-    def describe(self) -> dict[str, Any]:
-        """What a model must share with the recorded one."""
-        return {
-            "parameters": {name: [list(p.shape), str(p.dtype)] for name, p in self.parameters.items()},
-            "buffers": list(self._buffer_homes),
-            "modules": len(self.modules),
-        }
+    def _state_of(self, optimizer: Optimizer) -> dict[str, dict[str, Any]]:
+        known = (parameter for parameter in optimizer.state if id(parameter) in self.index)
+        return {self.names[self.index[id(each)]]: optimizer.state[each] for each in known if optimizer.state[each]}

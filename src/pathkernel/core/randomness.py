@@ -1,47 +1,29 @@
 """The global random-number generators of torch, NumPy and Python."""
 
+import json
 import random
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from ctypes import string_at
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from pathkernel.core.closures import referents
+
 CPU = torch.device("cpu")
-_TWISTER_BYTES = 625 * 4  # the words and the position
-_PYTHON: Any = random._inst
-_PYTHON_BYTES = id(_PYTHON) + object.__basicsize__, _TWISTER_BYTES
-_numpy: dict[str, Any] = {}
-_python: dict[str, Any] = {}
+_numpy: Any = np.random  # its stubs lack get_bit_generator
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
 def capture(device: torch.device = CPU) -> dict[str, Any]:
-    states = {"cpu": torch.get_rng_state().numpy().tobytes(), "python": _python_state(), "numpy": _numpy_state()}
+    """The state of each generator, by name. States can be compared with ``==``."""
+    states = {"cpu": torch.get_rng_state().numpy().tobytes(), "python": random.getstate(), "numpy": _numpy_state()}
     if device.type != "cpu":
         states[device.type] = torch.get_device_module(device).get_rng_state(device).numpy().tobytes()
     return states
-
-
-def _python_state() -> tuple[Any, ...]:
-    """Asking takes longer than all else here, so the answer is kept while the generator's bytes stand still."""
-    raw = string_at(*_PYTHON_BYTES), _PYTHON.gauss_next
-    if raw != _python.get("raw"):
-        version, words, spare = random.getstate()
-        _python.update(raw=raw, state=(version, array("I", words).tobytes(), spare))
-    return _python["state"]
-
-
-def _numpy_state() -> tuple[Any, ...]:
-    """Kept in the same way."""
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    raw = string_at(generator.ctypes.state_address, _TWISTER_BYTES) if type(generator) is np.random.MT19937 else None
-    if raw is None or raw != _numpy.get("raw") or _numpy["state"][2]:  # a spare normal is used up without a draw
-        _, keys, *position = np.random.get_state()
-        _numpy.update(raw=raw, state=(keys.tobytes(), *position))  # type: ignore[attr-defined]
-    return _numpy["state"]
 
 
 def seed(device: torch.device = CPU) -> dict[str, Any]:
@@ -50,25 +32,29 @@ def seed(device: torch.device = CPU) -> dict[str, Any]:
     np.random.seed(0)
     torch.default_generator.manual_seed(0)
     if device.type != "cpu":
-        restore({device.type: torch.Generator(device).manual_seed(0).get_state().numpy().tobytes()}, device)
+        seeded = torch.Generator(device).manual_seed(0)
+        torch.get_device_module(device).set_rng_state(seeded.get_state(), device)
     return capture(device)
 
 
 def drawn_from(before: dict[str, Any], device: torch.device = CPU) -> dict[str, Any]:
-    """The earlier states of the generators that have been used since ``before`` was captured."""
+    """The earlier states of the generators that have been used since ``before`` was captured, ready to be stored."""
     now = capture(device)
-    return {name: state for name, state in before.items() if state != now[name]}
+    used = {name: state for name, state in before.items() if state != now[name]}
+    if "python" in used:
+        version, words, spare = used["python"]
+        used["python"] = version, array("I", words).tobytes(), spare
+    return used
 
 
 def restore(states: dict[str, Any], device: torch.device = CPU) -> None:
+    """Sets the generators that ``states`` names. Those of other devices are left out."""
     for name, state in states.items():
         if name == "python":
             version, words, spare = state
             random.setstate((version, tuple(array("I", words)), spare))
         elif name == "numpy":
-            _numpy.clear()
-            keys, position, has_spare, spare = state
-            np.random.set_state(("MT19937", np.frombuffer(keys, np.uint32), position, has_spare, spare))
+            _restore_numpy(state)
         elif name == "cpu":
             torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
         elif name == device.type:
@@ -79,7 +65,50 @@ def restore(states: dict[str, Any], device: torch.device = CPU) -> None:
 def undisturbed(device: torch.device = CPU) -> Iterator[None]:
     """Leaves the caller's generators as they were."""
     before = capture(device)
+    bit_generator = _numpy.get_bit_generator()
     try:
         yield
     finally:
+        _numpy.set_bit_generator(bit_generator)
         restore(before, device)
+
+
+@contextmanager
+def own_generators_kept(owner: Any) -> Iterator[None]:
+    """Leaves the generators as they were that a dataset or a function holds itself, or refers to."""
+    resets: list[Callable[[], Any]] = []
+    for value in referents(owner, depth=4):
+        kind = type(value)
+        if issubclass(kind, torch.Generator | np.random.RandomState):
+            resets.append(partial(value.set_state, value.get_state()))
+        elif issubclass(kind, np.random.Generator):
+            resets.append(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+        elif kind is random.Random:
+            resets.append(partial(value.setstate, value.getstate()))
+    try:
+        yield
+    finally:
+        for reset in resets:
+            reset()
+
+
+def _numpy_state() -> tuple[Any, ...] | str:
+    """A tuple for the default generator, and JSON for any other."""
+    state = _numpy.get_state(legacy=False)
+    if state["bit_generator"] != "MT19937":
+        return json.dumps(state, default=np.ndarray.tolist)
+    return state["state"]["key"].tobytes(), state["state"]["pos"], state["has_gauss"], state["gauss"]
+
+
+def _restore_numpy(stored: tuple[Any, ...] | str) -> None:
+    state: Any
+    if isinstance(stored, str):
+        state = json.loads(stored)
+        kind = state["bit_generator"]
+    else:
+        keys, position, has_spare, spare = stored
+        kind = "MT19937"
+        state = kind, np.frombuffer(keys, np.uint32), position, has_spare, spare
+    if kind in _BIT_GENERATORS and not isinstance(_numpy.get_bit_generator(), getattr(np.random, kind)):
+        _numpy.set_bit_generator(getattr(np.random, kind)(0))
+    np.random.set_state(state)

@@ -1,4 +1,4 @@
-"""Notices what a loop does to gradients, weights and buffers between the calls that the recorder sees."""
+"""Notices what a loop does to gradients and buffers between the calls that the recorder sees."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,8 @@ class GradientChanges:
 
     def accept(self) -> bool:
         """Takes the gradients as they are now as accounted for. Returns whether any had been written to."""
-        present = {index: each for index, p in enumerate(self._flat.tensors) if (each := p.grad) is not None}
+        everything = enumerate([parameter.grad for parameter in self._flat.tensors])
+        present = {index: gradient for index, gradient in everything if gradient is not None}
         earlier, gradients = self._marks, list(present.values())
         self.norms = dict(zip(present, norms(gradients), strict=True))
         self._marks = dict(zip(present, _marks(gradients), strict=True))
@@ -73,7 +74,7 @@ class GradientChanges:
     def _edited(self, index: int) -> RecordingError:
         return RecordingError(
             f"The gradient of {self._flat.names[index]} was edited by hand, or by a backward pass that did not go "
-            "through rec.loss. Clip with rec.clip_grad_norm_(max_norm), scale the loss instead of the gradients, and "
+            "through rec.loss. Clip by norm, scale the loss instead of the gradients, and "
             "put other terms in the loss or in `regularizer=`."
         )
 
@@ -94,12 +95,9 @@ class Fingerprint:
         self._marks = _marks(tensors)
         self.norms = norms([tensor for tensor in tensors if tensor.is_floating_point()])
 
-    def untouched(self, tensors: Sequence[Tensor]) -> bool:
-        """Quick, but blind to writes through ``.data`` and to BatchNorm's."""
-        return _marks(tensors) == self._marks
-
-    def same_norms(self, tensors: Sequence[Tensor]) -> bool:
-        return _comparable(Fingerprint(tensors).norms) == _comparable(self.norms)
+    def matches(self, tensors: Sequence[Tensor]) -> bool:
+        """Version counters miss writes through ``.data`` and BatchNorm's, and norms miss those to integers."""
+        return _marks(tensors) == self._marks and _comparable(Fingerprint(tensors).norms) == _comparable(self.norms)
 
 
 def _comparable(values: list[float]) -> list[Any]:

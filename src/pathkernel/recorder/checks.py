@@ -1,23 +1,44 @@
 """Refuses, by name, the models, optimizers and losses that a recording could not be right about."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pathkernel.core.batches import Batch, batch_size
 from pathkernel.core.errors import RecordingError
 from pathkernel.core.models import FlatModel
-from pathkernel.optimizers import rule_for
+from pathkernel.optimizers import NEED_A_RULE, find_rule
+from pathkernel.replay.replica import has_inner_dropout
 
 
-def check_setup(flat: FlatModel, optimizers: Sequence[Optimizer]) -> None:
-    if not optimizers:
-        raise RecordingError("There is no optimizer to follow. Pass one, or a list of them.")
+def check_optimizers(optimizers: Sequence[Optimizer]) -> None:
+    if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+        raise RecordingError("There is no optimizer to follow. Pass one, a list of them, or None for SGD by hand.")
     for optimizer in optimizers:
-        rule_for(type(optimizer))
+        name = type(optimizer).__name__
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise RecordingError(
+                "LBFGS cannot be recorded: it moves the weights between the losses of one step. Train with another "
+                "optimizer, or index the trained model."
+            )
+        if find_rule(type(optimizer)) is None:
+            warnings.warn(
+                f"{name} has no rule, so this run will lack {NEED_A_RULE}. All else works. To have those, call "
+                f"pk.register_optimizer({name}, rule) before you load the run.",
+                stacklevel=3,
+            )
+
+
+def check_model(flat: FlatModel) -> None:
     for name, module in flat.model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise RecordingError(
+                f"{name or 'The model'} is compiled with TorchScript, which hides its layers and rounds differently "
+                "once it has warmed up. Record the module that it was made from, and script that afterwards."
+            )
         if any("FSDP" in kind.__name__ or "FullySharded" in kind.__name__ for kind in type(module).__mro__):
             raise RecordingError("FSDP's sharded parameters cannot be recorded. Use DistributedDataParallel.")
         if isinstance(module, nn.SyncBatchNorm):
@@ -26,6 +47,12 @@ def check_setup(flat: FlatModel, optimizers: Sequence[Optimizer]) -> None:
             raise RecordingError(
                 f"{name or 'The model'} rewrites its weights in the forward pass. Remove its max_norm."
             )
+    if flat.device.type == "cuda" and any(map(has_inner_dropout, flat.modules)):
+        warnings.warn(
+            "cuDNN's dropout inside a recurrent layer has a hidden state, so recording seeds it anew for each pass. "
+            "Its masks are as random as ever, but not those of an unrecorded training with the same seed.",
+            stacklevel=3,
+        )
     for name, parameter in flat.parameters.items():
         if isinstance(parameter, nn.UninitializedParameter):
             raise RecordingError(f"{name} is lazy and has no values yet. Call the model once before recording.")
@@ -33,7 +60,7 @@ def check_setup(flat: FlatModel, optimizers: Sequence[Optimizer]) -> None:
             kind = type(parameter.data).__name__
             raise RecordingError(f"{name} is a {kind}. Sharded (FSDP) or quantised parameters cannot be recorded.")
         if parameter.is_complex():
-            raise RecordingError(f"{name} is complex. Store its real and imaginary flat, and use view_as_complex.")
+            raise RecordingError(f"{name} is complex. Store its real and imaginary parts, and use view_as_complex.")
         if parameter.device != flat.device:
             raise RecordingError(f"{name} is on {parameter.device}, not {flat.device}. Put the model on one device.")
 
@@ -48,17 +75,14 @@ def group_indices(flat: FlatModel, optimizer: Optimizer) -> tuple[tuple[int, ...
         ) from None
 
 
-def check_losses(losses: Any, batch: Batch, ids: Sequence[Any] | None) -> None:
+def check_losses(losses: Any, ids: Sequence[Any] | None) -> None:
     if not isinstance(losses, Tensor):
         raise RecordingError(f"The loss returned a {type(losses).__name__}. Return losses, or (losses, outputs).")
-    if losses.ndim == 0:
+    if ids is None:  # it is refused if it is trained on
+        return
+    size = len(ids)
+    if losses.ndim not in (1, 2) or len(losses) != size:
         raise RecordingError(
-            'The loss is already reduced to one number. Return one loss for each example (reduction="none"), and '
-            "reduce in the loop: rec.loss(batch).mean()."
-        )
-    size = batch_size(batch) if ids is None else len(ids)
-    if losses.ndim > 2 or (ids is not None and len(losses) != size):
-        raise RecordingError(
-            f"The loss has shape {tuple(losses.shape)} for {size} examples' ids. Return (B,) or (B, tokens), with one "
-            "id for each row. If the loop splits batches, pass the matching part of rec.ids as `ids=`."
+            f"The loss has shape {tuple(losses.shape)} for {size} examples' ids. Return (B,), (B, tokens), or always "
+            "one number. If the loop splits batches, pass the matching part of rec.ids as `ids=`."
         )

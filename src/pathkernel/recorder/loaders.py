@@ -1,82 +1,86 @@
 """Reads a DataLoader's indices without changing what it yields or the random numbers that it draws."""
 
 import copy
-import gc
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, default_collate
 
 from pathkernel.core import randomness, torch_private
-from pathkernel.core.batches import Batch, fetch, leaves
+from pathkernel.core.batches import Batch, fetch
 from pathkernel.core.errors import RecordingError
+from pathkernel.core.rows import Column, Source, columns_of, match_collated_alone, match_rows, sources_of, spare_copies
+from pathkernel.recorder.mixing import Mixing, find_mixing
+
+_PROBED_BATCHES = 4
 
 
-@dataclass
+@dataclass(frozen=True)
 class Tag:
-    indices: Any
+    indices: Any  # as the sampler gave them
     random: dict[str, Any] | None  # what the fetch drew from
+    order: Sequence[int] | None  # the position in `indices` of each row. None if it is unknown
+    mixing: Mixing | None = None
 
 
 def tagging_twin(loader: DataLoader, earlier: DataLoader | None) -> DataLoader:
     """A copy that yields ``(tag, batch)``. It takes over the ``earlier`` copy's persistent workers."""
-    if type(loader).__iter__ is not DataLoader.__iter__:
+    plain = _inside_accelerate(loader) or loader
+    if type(plain).__iter__ is not DataLoader.__iter__:
         raise RecordingError(
             f"{type(loader).__name__} iterates in its own way, so its indices cannot be read. Give rec.batches a "
             "plain DataLoader, or pass rec.loss(batch, ids=...)."
         )
-    twin = copy.copy(loader)
-    vars(twin).update(dataset=_Tagging(loader.dataset), collate_fn=_Collating(loader.collate_fn))
+    collate = _TaggedCollate(plain.collate_fn)
+    if earlier is not None and vars(earlier)["collate_fn"].collate is plain.collate_fn:
+        collate = vars(earlier)["collate_fn"]  # with what it has learned
+    twin = copy.copy(plain)
+    vars(twin).update(dataset=TaggedDataset(plain.dataset), collate_fn=collate)
     torch_private.set_persistent_workers(twin, None if earlier is None else torch_private.persistent_workers(earlier))
     return twin
 
 
-def untagged(stream: Iterable[Batch], batches: Iterator[Batch]) -> Iterator[tuple[None, Batch]]:
-    """Refuses a wrapper around a DataLoader, since positions in it would be taken for indices into the dataset."""
-    for number, batch in enumerate(batches):
-        if number == 0 and not isinstance(stream, DataLoader | Sequence) and _draws_from_a_dataset(batches, 3):
-            raise RecordingError(
-                "rec.batches was given a wrapper around a DataLoader, which hides the indices. Put it innermost, as "
-                "in tqdm(rec.batches(loader))."
-            )
-        yield None, batch
+def tagged_batches(loader: DataLoader, twin: DataLoader) -> Iterator[tuple[Tag | None, Batch]]:
+    """Starts a plain loader at once, since that is when it draws its seed."""
+    if _inside_accelerate(loader) is None:
+        return iter(twin)
+    return _through_accelerate(loader, twin)
 
 
-def same_examples(one: Any, other: Any) -> bool:
-    """Whether two datasets seem to be one, made twice."""
-    if isinstance(one, Subset) and isinstance(other, Subset):
-        return np.array_equal(one.indices, other.indices) and same_examples(one.dataset, other.dataset)
-    return one is other or (len(one) == len(other) and _sample(one) == _sample(other))
+def _inside_accelerate(loader: DataLoader) -> DataLoader | None:
+    """The plain loader whose batches Accelerate's hands on, after moving them to the device."""
+    return vars(loader).get("base_dataloader") if type(loader).__name__ == "DataLoaderShard" else None
 
 
-def _sample(dataset: Any) -> list[Any]:
-    with randomness.undisturbed():
-        randomness.seed()
-        found = leaves(fetch(dataset, [0, len(dataset) // 2, len(dataset) - 1]))
-    return [leaf.tolist() if hasattr(leaf, "tolist") else leaf for leaf in found]
+def _through_accelerate(loader: Any, twin: DataLoader) -> Iterator[tuple[Tag | None, Batch]]:
+    """Accelerate's loader keeps count of epochs and of their ends, so it must run itself, around the twin."""
+    plain = loader.base_dataloader
+    batches = iter(loader)
+    loader.base_dataloader = twin
+    try:
+        first = next(batches, None)
+    finally:
+        loader.base_dataloader = plain
+    if first is not None:
+        yield first
+        yield from batches
 
 
-def _draws_from_a_dataset(iterator: Any, depth: int) -> bool:
-    if (dataset := torch_private.dataset_behind(iterator)) is not None:
-        return not isinstance(dataset, IterableDataset | _Tagging)
-    held = (each for each in gc.get_referents(iterator) if isinstance(each, Iterator) or type(each) in (tuple, dict))
-    return depth > 0 and any(_draws_from_a_dataset(each, depth - 1) for each in held)
-
-
-class _Tagging:
+class TaggedDataset:
     """A dataset that also hands over the indices it was asked for. It runs in the loader's workers."""
 
     def __init__(self, dataset: Any) -> None:
         vars(self)["_dataset"] = dataset
 
     def __getitems__(self, indices: Sequence[Any]) -> tuple[Tag, list[Any]]:
-        return Tag(list(indices), randomness.capture()), fetch(self._dataset, indices)
+        return Tag(list(indices), randomness.capture(), range(len(indices))), fetch(self._dataset, indices)
 
     def __getitem__(self, index: Any) -> tuple[Tag | None, Batch]:
         """With ``batch_size=None``, the sampler gives a batch's indices, or the dataset holds whole batches."""
-        return Tag(index, None) if np.ndim(index) == 1 else None, self._dataset[index]
+        tag = Tag(index, None, range(len(index))) if np.ndim(index) == 1 else None
+        return tag, self._dataset[index]
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -91,10 +95,41 @@ class _Tagging:
 
 
 @dataclass
-class _Collating:
+class _TaggedCollate:
+    """Collates, and notes in the tag where the samples went."""
+
     collate: Any
+    probes_left: int = _PROBED_BATCHES  # collating each sample alone is slow, so it ends if rows are never moved
 
     def __call__(self, tagged: tuple[Tag | None, Any]) -> tuple[Tag | None, Batch]:
         tag, samples = tagged
+        if tag is None or tag.random is None:
+            return tag, self.collate(samples)
+        if self.collate is default_collate or not isinstance(samples, list):
+            batch = self.collate(samples)
+            return replace(tag, random=randomness.drawn_from(tag.random)), batch
+        sources, spares = sources_of(samples), spare_copies(samples)
         batch = self.collate(samples)
-        return tag and Tag(tag.indices, tag.random and randomness.drawn_from(tag.random)), batch
+        random = randomness.drawn_from(tag.random)
+        columns = columns_of(batch, len(spares))
+        order = self._order(spares, sources, columns)
+        mixing = None if order is None else find_mixing(_stacked(sources, order), batch, columns)
+        return Tag(tag.indices, random, order, mixing), batch
+
+    def _order(self, samples: list[Any], sources: list[Source], columns: list[Column]) -> list[int] | None:
+        identity = list(range(len(samples)))
+        match = match_rows(sources, columns, len(samples))
+        if match.order is None or (self.probes_left and not match.certain):
+            match = match_collated_alone(self.collate, samples, sources, columns)
+            self.probes_left = max(0, self.probes_left - 1)
+        if match.order != identity:
+            self.probes_left = 2**62
+        return match.order
+
+
+def _stacked(sources: list[Source], order: list[int]) -> list[np.ndarray]:
+    """The fields in which all examples have one length."""
+    even = [source for source in sources if len(set(map(len, source))) == 1]
+    if len(even) < len(sources):  # sequences, which are padded and not mixed
+        return []
+    return [np.stack([source[example] for example in order]) for source in even]

@@ -1,35 +1,39 @@
-"""Finds the recorded step that a restored model stands at, and cuts the manifest back to it."""
+"""Finds the recorded step that a restored model stands at."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from pathkernel.core.errors import RecordingError
-from pathkernel.core.models import FlatModel, State, norms
+from pathkernel.core.models import FlatModel, State
 from pathkernel.optimizers import optimizer_name
 from pathkernel.replay.drift import distance
+from pathkernel.replay.matching import NormGaps
 from pathkernel.replay.replica import Replica
-from pathkernel.store.events import Update
+from pathkernel.store.recording import Recording
 
 _SAME = 1e-6
 
 
-def matching_step(replica: Replica, flat: FlatModel, optimizers: Sequence[Optimizer]) -> int:
-    """The step that the weights and the optimizers' state match. Leaves ``replica`` there."""
-    recording = replica.recording
-    recorded = [description["class"] for description in recording.manifest["optimizers"]]
+def matching_step(
+    recording: Recording, build: Callable[[Recording], Replica], flat: FlatModel, optimizers: Sequence[Optimizer]
+) -> int:
+    """The step that the weights and the optimizers' state match."""
+    recorded = recording.optimizer_names
     if recorded != [optimizer_name(type(optimizer)) for optimizer in optimizers]:
         raise RecordingError(f"This run was trained with {', '.join(recorded)}. Resume with the same optimizers.")
+    replica = build(recording)
     live, gaps = flat.state(flat.names, optimizers), {}
-    for step in _candidates(replica, flat):
-        replica.seek(step)
-        gaps[step] = distance(live.parameters, replica.flat.parameters), _state_gap(live, replica.snapshot())
-        if gaps[step] == (0, 0):
-            break
+    with replica.working():
+        replica.flat.set_parameters(recording.checkpoint(0).parameters)
+        for step in [*NormGaps(recording, flat).nearest(), 0]:
+            replica.seek(step)
+            gaps[step] = distance(live.parameters, replica.flat.parameters), _state_gap(live, replica.state())
+            if gaps[step] == (0, 0):
+                break
     step = min(gaps, key=gaps.__getitem__)
-    replica.seek(step)
     allowed = _SAME if replica.drift.worst == 0 else max(_SAME, 10 * replica.drift.worst)
     if gaps[step][0] > allowed * distance(live.parameters):
         raise RecordingError(
@@ -49,28 +53,18 @@ def matching_step(replica: Replica, flat: FlatModel, optimizers: Sequence[Optimi
     return step
 
 
-def _candidates(replica: Replica, flat: FlatModel) -> list[int]:
-    """The few steps whose weights' norm is nearest the model's, and the start."""
-    recording, sizes = replica.recording, norms(flat.tensors)
-
-    def gap(step: int) -> float:
-        update = [event for event in recording.step(step - 1) if isinstance(event, Update)][-1]
-        return abs(update.weight_norm - math.hypot(*(sizes[index] for group in update.groups for index in group)))
-
-    return [*sorted(range(recording.steps, 0, -1), key=gap)[:4], 0]
-
-
 def _state_gap(one: State, other: State) -> float:
-    def flat(state: State) -> dict[str, Tensor]:
-        return {
-            f"{number}/{name}/{key}": value
-            for number, states in enumerate(state.optimizers)
-            for name, held in states.items()
-            for key, value in held.items()
-            if isinstance(value, Tensor)
-        }
-
-    ours, theirs = flat(one), flat(other)
+    """The largest relative difference between the tensors that the optimizers hold."""
+    ours, theirs = _optimizer_tensors(one), _optimizer_tensors(other)
     if ours.keys() != theirs.keys():
         return math.inf
-    return max((distance({key: ours[key]}, theirs) / (distance({key: theirs[key]}) or 1) for key in ours), default=0)
+    gaps = [distance({key: ours[key]}, theirs) / (distance({key: theirs[key]}) or 1) for key in ours]
+    return max(gaps, default=0)
+
+
+def _optimizer_tensors(state: State) -> dict[str, Tensor]:
+    found = {}
+    for number, states in enumerate(state.optimizers):
+        for name, held in states.items():
+            found |= {f"{number}/{name}/{key}": value for key, value in held.items() if isinstance(value, Tensor)}
+    return found

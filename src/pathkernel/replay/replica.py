@@ -1,10 +1,8 @@
 """Runs recorded steps again, on a private copy of the model, with the real optimizers."""
 
-import inspect
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,11 +17,16 @@ from pathkernel.core.errors import PathKernelError, ReplayError
 from pathkernel.core.ids import Id
 from pathkernel.core.losses import Loss, Regularizer, losses_of, per_example, unsqueezed
 from pathkernel.core.models import FlatModel, Mode, State, clone, copy_model, stacked_norms
-from pathkernel.optimizers import Filter, Rule, Settings, optimizer_class, rule_for
+from pathkernel.core.reductions import Split, call_and_split, unreduced, with_losses
+from pathkernel.optimizers import SPARSE_ROWS, Filter, Rule, Settings, find_rule, rule_for
+from pathkernel.replay import backends
 from pathkernel.replay.deferred import DeferredReads
 from pathkernel.replay.drift import Drift, distance
+from pathkernel.replay.edits import averaged, edited
+from pathkernel.replay.mixed_precision import autocast_inside
+from pathkernel.replay.optimizers import build_optimizer, plain, replayable
 from pathkernel.store.codec import DTYPES
-from pathkernel.store.events import Backward, Buffers, Clear, Clip, Event, Forward, Scale, Update
+from pathkernel.store.events import Average, Backward, Buffers, Clear, Clip, Edit, Event, Forward, Scale, Update
 from pathkernel.store.recording import Recording
 
 
@@ -36,11 +39,17 @@ class Pass:
     weights: Tensor
 
     def reweighted(self, factor: Callable[[Id], float]) -> "Pass":
-        if self.forward.ids is None:
+        """A row in which two examples are mixed takes the factors of both."""
+        ids, mixture = self.forward.ids, self.forward.mixture
+        if ids is None:
             return self
-        factors = torch.tensor(list(map(factor, self.forward.ids)), dtype=self.weights.dtype)
-        factors = to_device(factors, self.weights.device)
-        return replace(self, weights=self.weights * factors.view(-1, *(1,) * (self.weights.ndim - 1)))
+        values = list(map(factor, ids))
+        for row, partner in enumerate(mixture.partners if mixture else ()):
+            if partner != ids[row]:
+                values[row] *= factor(partner)
+        factors = to_device(torch.tensor(values, dtype=self.weights.dtype), self.weights.device)
+        column = factors.view(-1, *(1,) * (self.weights.ndim - 1))
+        return replace(self, weights=self.weights * column)
 
 
 @dataclass(frozen=True)
@@ -49,11 +58,16 @@ class Move:
 
     optimizer: int
     name: str
-    rule: Rule
+    kind: type[Optimizer]
     settings: Settings
     state: dict[str, Any]
     parameter: Tensor
     gradient: Tensor
+
+    @property
+    def rule(self) -> Rule:
+        """Raises, and names the questions that need one, if the optimizer has none."""
+        return rule_for(self.kind)
 
     def filter(self) -> Filter:
         return self.rule(self.settings, self.state, self.parameter, self.gradient)
@@ -65,6 +79,10 @@ class Observer:
     def before(self, event: Event) -> None:
         """Called before each event."""
 
+    def forward(self, event: Forward) -> Forward:
+        """The pass to run in its place, such as one with other labels."""
+        return event
+
     def buffers(self, event: Buffers) -> dict[str, Tensor]:
         """The values to give the buffers."""
         return event.values
@@ -74,27 +92,72 @@ class Observer:
         live = [each for each in passes if each.losses.requires_grad]
         if not live or not parameters:
             return [None] * len(parameters)
-        losses, weights = [each.losses for each in live], [each.weights for each in live]
+        losses = [each.losses for each in live]
+        weights = [each.weights for each in live]
         return torch.autograd.grad(losses, parameters, weights, retain_graph=True, allow_unused=True)
 
 
-class Replica:
-    """Owns ``model``, and moves it along the recorded path."""
+@dataclass(frozen=True)
+class _Result:
+    """A forward pass that waits for its backward passes."""
 
-    def __init__(self, recording: Recording, model: nn.Module, loss: Loss, regularizer: Regularizer | None) -> None:
-        self.recording, self.model, self.loss, self.regularizer = recording, model, loss, regularizer
+    forward: Forward
+    losses: Tensor
+    returned: Tensor  # the same, or the one number that the loss reduced them to
+    split: Split | None
+
+
+class Replica:
+    """Owns ``model``, and moves it along the recorded path. ``loss`` gives one loss for each example.
+
+    ``optimizers`` are the classes of the run's optimizers that are neither torch's nor registered.
+    """
+
+    def __init__(
+        self,
+        recording: Recording,
+        model: nn.Module,
+        loss: Loss,
+        regularizer: Regularizer | None,
+        optimizers: Sequence[type] = (),
+    ) -> None:
+        manifest = recording.manifest
+        self.recording = recording
+        self.model = model
+        self.loss = unreduced(loss, time_first=manifest.time_first, is_reduced=True) if manifest.reduced else loss
+        self.regularizer = regularizer
         self.flat = FlatModel(model)
         self.device = self.flat.device
         self.position = 0
-        self._optimizers = [self._build(description) for description in recording.manifest["optimizers"]]
+        self.average: dict[str, Tensor] = {}  # the moving average. Its tensors are replaced, and never written to
         eps = max(torch.finfo(tensor.dtype).eps for tensor in self.flat.tensors if tensor.is_floating_point())
-        self.drift = Drift(recording.manifest["environment"], self.device, eps)
+        self.drift = Drift(manifest, self.device, eps)
         self.reads = DeferredReads()  # the checks of a replay wait here
+        self._given_loss = loss
+        self._optimizers = [build_optimizer(each, self.flat.tensors, optimizers) for each in manifest.optimizers]
         self._counts: dict[tuple[int, int], float] = {}  # fused optimizers keep their own on the device
+        if manifest.forward_autocast is not None:
+            autocast_inside(model, DTYPES[manifest.forward_autocast])
+            self._allow_rounding_of(manifest.forward_autocast)
 
     @property
     def trained(self) -> dict[str, Tensor]:
         return {name: self.flat.parameters[name] for name in self.recording.trained}
+
+    @property
+    def has_rules(self) -> bool:
+        """Whether each optimizer's step can be stated as a filter."""
+        return all(find_rule(type(optimizer)) is not None for optimizer in self._optimizers)
+
+    def check_rules(self) -> None:
+        """Refuses a question that needs the optimizers' filters, if one has no rule."""
+        for optimizer in self._optimizers:
+            rule_for(type(optimizer))
+
+    @property
+    def cudnn_draws_masks(self) -> bool:
+        """Whether a recurrent layer's dropout is cuDNN's, whose masks no other implementation repeats."""
+        return self.device.type == "cuda" and any(has_inner_dropout(module) for module in self.flat.modules)
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -104,109 +167,82 @@ class Replica:
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.compiler.set_stance("force_eager"),  # a compiled graph hides its layers
-            torch.autocast(self.device.type, enabled=False),
+            backends.outside_autocast(self.device),
         ):
             yield
 
     def state(self) -> State:
         """The live tensors."""
-        return self.flat.state(self.recording.trained, self._optimizers)
+        return replace(self.flat.state(self.recording.trained, self._optimizers), average=self.average)
 
     def snapshot(self) -> State:
         live = self.state()
         return State(
             self.flat.copy_parameters(live.parameters),
             self.flat.copy_buffers(),
-            {name: clone(gradient) for name, gradient in live.gradients.items()},
+            _cloned(live.gradients),
             [{name: _cloned(state) for name, state in states.items()} for states in live.optimizers],
+            self.average,
         )
 
     def restore(self, state: State, position: int) -> None:
         self.flat.set_parameters(state.parameters)
         self.flat.set_buffers(state.buffers)
         for name, parameter in self.flat.parameters.items():
-            parameter.grad = state.gradients[name].to(self.device, copy=True) if name in state.gradients else None
+            gradient = state.gradients.get(name)
+            parameter.grad = None if gradient is None else gradient.to(self.device, copy=True)
         for optimizer, states in zip(self._optimizers, state.optimizers, strict=True):
             optimizer.state.clear()
             for name, held in states.items():
                 optimizer.state[self.flat.parameters[name]] = self._placed(_cloned(held), optimizer)
-        self.position, self._counts = position, {}
+        self.average = {name: value.to(self.device) for name, value in state.average.items()}
+        self.position = position
+        self._counts = {}
+        self.drift.resume()
 
     def seek(self, step: int) -> None:
         """Goes to the model after ``step`` steps, from the nearest checkpoint."""
-        start = self.recording.latest_checkpoint(step)
-        state = self.recording.checkpoint(start)
-        if waiting := [name for name in self.recording.trained if name not in state.parameters]:
+        start, state = self.recording.latest_checkpoint(step)
+        not_yet_trained = [name for name in self.recording.trained if name not in state.parameters]
+        if not_yet_trained:
             initial = self.recording.checkpoint(0).parameters
-            self.flat.set_parameters({name: initial[name] for name in waiting})
+            self.flat.set_parameters({name: initial[name] for name in not_yet_trained})
         self.restore(state, start)
         self.drift.restart()
         self.advance(step)
 
     def advance(self, step: int) -> None:
-        with self.reads:
+        with self.reads, self._as_recorded():
             while self.position < step:
                 self.play()
 
     def play(self, observer: Observer | None = None, *, check: bool = True) -> None:
         """Takes the next step. ``check=False`` is for an observer that leaves the recorded path."""
-        with self.reads:
+        with self.reads, self._as_recorded():
             self._play(observer or Observer(), check)
-        if check and self.position in self.recording.checkpoints:
+        recorded = self.recording.checkpoint_if_kept(self.position) if check else None
+        if recorded is not None:
             self.reads.fetch()
-            previous = self.recording.latest_checkpoint(self.position - 1)
-            self.check_state(self.recording.checkpoint(self.position), lambda: self.recording.checkpoint(previous))
-
-    def _play(self, observer: Observer, check: bool) -> None:
-        step = self.recording.step(self.position)
-        last_uses = {number: event for event in step if isinstance(event, Backward) for number in event.forwards}
-        results: dict[int, tuple[Forward, Tensor]] = {}
-        numbers = itertools.count()
-        for event in step:
-            observer.before(event)
-            match event:
-                case Forward():
-                    results[next(numbers)] = event, self._losses(event, check)
-                case Backward():
-                    pairs = zip(event.forwards, event.weights, strict=True)
-                    self._backward(
-                        [Pass(*results[n], to_device(weights, self.device)) for n, weights in pairs], observer
-                    )
-                    results = {n: result for n, result in results.items() if last_uses[n] is not event}
-                case Update():
-                    self._update(event, check)
-                case Buffers():
-                    self.flat.set_buffers(observer.buffers(event))
-                case _:
-                    self._edit(event)
-        self.position += 1
+            self.check_state(recorded, lambda: self.recording.latest_checkpoint(self.position - 1)[1])
 
     def forward(self, event: Forward) -> Any:
-        """What the loss, or the regulariser, returns under the event's modes and random numbers."""
-        self.flat.set_mode(event.mode)
-        self._set_attributes(0, event.attributes)
-        batch = event.batch()
-        randomness.restore(event.random, self.device)
-        torch.clear_autocast_cache()  # torch does that only when the outermost autocast block ends
-        with torch.autocast(self.device.type, DTYPES.get(event.mode.autocast or ""), bool(event.mode.autocast)):
-            if event.ids is not None:
-                result = self.loss(self.model, batch)
-                losses = unsqueezed(losses_of(result), len(event.ids))
-                return (losses, *result[1:]) if isinstance(result, tuple | list) else losses
-            if self.regularizer is None:
-                raise PathKernelError("This run was trained with a regulariser. Pass it to pk.load as `regularizer=`.")
-            return self.regularizer(self.model)
+        """Each example's loss, with any outputs, or the regulariser, under the event's modes and random numbers."""
+        result, split = self._call(event)
+        if event.ids is None:
+            return result
+        return with_losses(result, unsqueezed(losses_of(result), len(event.ids)) if split is None else split.losses)
 
     def evaluate(self) -> None:
         """Puts the model in eval mode, with gradients for the trained parameters alone."""
-        frozen = set(range(len(self.flat.names))) - set(self.recording.manifest["trained"])
+        frozen = set(range(len(self.flat.names))) - set(self.recording.manifest.trained)
         self.flat.set_mode(Mode(tuple(range(len(self.flat.modules))), tuple(frozen), None))
-        self._set_attributes(1, {})
+        ends = self.recording.manifest.attributes
+        self.flat.set_attributes({name: last for name, (_, last) in ends.items()})
 
     def plain_recurrence(self) -> AbstractContextManager:
         """cuDNN's recurrent layers have no gradient in eval mode, and no second derivative."""
         recurrent = self.device.type == "cuda" and any(isinstance(each, nn.RNNBase) for each in self.flat.modules)
-        return torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext()
+        return backends.set_to({"cudnn.enabled": False} if recurrent else {})
 
     def export(self) -> nn.Module:
         """A copy of the model as it stands, in eval mode, with the parameters frozen that were never trained."""
@@ -216,19 +252,15 @@ class Replica:
     def moves(self, event: Update) -> Iterator[Move]:
         """The parameters that ``event`` is about to update."""
         optimizer = self._optimizers[event.optimizer]
-        rule = rule_for(type(optimizer))
-        for indices, settings in zip(event.groups, event.settings, strict=True):
-            settings = {key: plain(value) for key, value in settings.items()}
+        for indices, recorded in zip(event.groups, event.settings, strict=True):
+            settings = {key: plain(value) for key, value in (optimizer.defaults | recorded).items()}
             for index in indices:
-                parameter, name = self.flat.tensors[index], self.flat.names[index]
+                parameter = self.flat.tensors[index]
                 if parameter.grad is None:
                     continue
-                state = optimizer.state.get(parameter, {})
-                if settings.get("fused") and "step" in state:
-                    if (event.optimizer, index) not in self._counts:
-                        self._counts[event.optimizer, index] = float(state["step"])
-                    state = {**state, "step": torch.tensor(self._counts[event.optimizer, index])}
-                yield Move(event.optimizer, name, rule, settings, state, parameter.detach(), parameter.grad.to_dense())
+                state = self._state_before_update(event.optimizer, index, is_fused=bool(settings.get("fused")))
+                name, gradient = self.flat.names[index], parameter.grad.to_dense()
+                yield Move(event.optimizer, name, type(optimizer), settings, state, parameter.detach(), gradient)
 
     def gradients_of(self, indices: Sequence[int]) -> dict[str, Tensor]:
         found = ((self.flat.names[index], self.flat.tensors[index].grad) for index in indices)
@@ -236,40 +268,121 @@ class Replica:
 
     def check_state(self, recorded: State, earlier: Callable[[], State]) -> None:
         """Compares the weights with ``recorded``, relative to how far they have moved since ``earlier``."""
-        step, weights, buffers = self.position - 1, recorded.parameters, self.flat.buffers()
+        step, weights = self.position - 1, recorded.parameters
         if not all(torch.equal(value.to(self.device), self.flat.parameters[name]) for name, value in weights.items()):
             rounding = math.sqrt(self.drift.eps) * distance(weights)
             moved = distance(weights, earlier().parameters) + 10 * rounding
             self.drift.check("weights", step, distance(weights, self.flat.parameters), moved)
         finite = {name: value for name, value in recorded.buffers.items() if value.isfinite().all()}
-        self.drift.check("buffers", step, distance(finite, buffers), distance(finite))
+        self.drift.check("buffers", step, distance(finite, self.flat.buffers()), distance(finite))
 
-    def _set_attributes(self, end: int, values: dict[str, Any]) -> None:
-        """Numbers on modules that changed in training, at their first or last values unless ``values`` has them."""
-        defaults = {name: ends[end] for name, ends in self.recording.manifest["attributes"].items()}
-        self.flat.set_attributes(defaults | values)
+    def _as_recorded(self) -> AbstractContextManager:
+        manifest = self.recording.manifest
+        settings = dict(manifest.backends)
+        if manifest.environment["device"] == self.device.type == "cpu":
+            settings["threads"] = min(1024, settings.get("threads", manifest.environment["threads"]))
+        else:
+            settings.pop("threads", None)
+        return backends.set_to(settings)
 
-    def _losses(self, event: Forward, check: bool) -> Tensor:
+    def _play(self, observer: Observer, check: bool) -> None:
+        step = self.recording.step(self.position)
+        last_uses = {number: event for event in step if isinstance(event, Backward) for number in event.forwards}
+        results: dict[int, _Result] = {}
+        forwards = 0
+        for event in step:
+            observer.before(event)
+            match event:
+                case Forward():
+                    results[forwards] = self._forward(observer.forward(event), check)
+                    forwards += 1
+                case Backward():
+                    self._backward(event, [results[number] for number in event.forwards], observer, check)
+                    results = {number: each for number, each in results.items() if last_uses[number] is not event}
+                case Update():
+                    self._update(event, check)
+                case Buffers():
+                    self.flat.set_buffers(observer.buffers(event))
+                case Edit():
+                    with torch.no_grad():
+                        self.flat.set_parameters(edited(event, self.flat.parameters))
+                case Average():
+                    self.average = averaged(event, self.average, self.flat.parameters, self.flat.buffers())
+                case _:
+                    self._edit_gradients(event)
+        self.position += 1
+
+    def _call(self, event: Forward) -> tuple[Any, Split | None]:
+        manifest = self.recording.manifest
+        self.flat.set_mode(event.mode)
+        self.flat.set_attributes({name: first for name, (first, _) in manifest.attributes.items()} | event.attributes)
+        batch = event.batch()
+        randomness.restore(event.random, self.device)
+        dtype = DTYPES.get(event.mode.autocast or "")
+        with torch.autocast(self.device.type, dtype, dtype is not None, event.mode.autocast_cache):
+            if event.ids is None:
+                if self.regularizer is None:
+                    raise PathKernelError("This run was trained with a regulariser. Give it to load as `regularizer=`.")
+                return self.regularizer(self.model), None
+            if not manifest.reduced:
+                return self._given_loss(self.model, batch), None
+            options = {"time_first": manifest.time_first, "penalties": True}
+            return call_and_split(self._given_loss, self.model, batch, len(event.ids), **options)
+
+    def _forward(self, event: Forward, check: bool) -> _Result:
         buffers = None if event.keeps_buffers else self.flat.copy_buffers()
-        losses = losses_of(self.forward(event))
+        result, split = self._call(event)
         if buffers is not None:
             self.flat.set_buffers(buffers)
-        if check:
+        returned = losses_of(result)
+        losses = unsqueezed(returned, len(event.ids or ())) if split is None else split.losses
+        if check and split is not None and self._was_compiled:  # then only the reduced loss was seen
+            self._check_losses(event, returned.expand(len(losses)))
+        elif check:
             self._check_losses(event, losses)
-        return losses
+        return _Result(event, losses, returned, split)
 
-    def _backward(self, passes: list[Pass], observer: Observer) -> None:
+    @property
+    def _was_compiled(self) -> bool:
+        return "compiler" in self.recording.manifest.environment
+
+    def _backward(self, event: Backward, results: list[_Result], observer: Observer, check: bool) -> None:
+        passes, as_trained = self._passes(event, results)
         frozen = set.intersection(*(set(each.forward.mode.frozen) for each in passes))
         self.flat.set_mode(replace(passes[-1].forward.mode, frozen=tuple(frozen)))
         parameters = [parameter for parameter in self.flat.tensors if parameter.requires_grad]
-        for parameter, gradient in zip(parameters, observer.gradients(passes, parameters), strict=True):
-            if gradient is not None and parameter.grad is not None:
+        repeats_rounding = check and event.reduced_weights is not None
+        if not repeats_rounding or type(observer).gradients is not Observer.gradients:
+            gradients = observer.gradients(passes, parameters)
+        if repeats_rounding:
+            gradients = Observer().gradients(as_trained, parameters)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            if gradient is None:
+                continue
+            if parameter.grad is not None:
                 parameter.grad = parameter.grad + gradient
-            elif gradient is not None:  # a copy, since autograd may give one tensor to several parameters
-                parameter.grad = gradient if gradient.is_sparse else torch.empty_like(parameter).copy_(gradient)
+            elif gradient.is_sparse:
+                parameter.grad = gradient
+            else:  # a copy, since autograd may give one tensor to several parameters
+                parameter.grad = torch.empty_like(parameter).copy_(gradient)
+
+    def _passes(self, event: Backward, results: list[_Result]) -> tuple[list[Pass], list[Pass]]:
+        """Through each example's loss, and as the loop went: through the one number, where that rounds otherwise."""
+        passes, as_trained = [], []
+        reduced_weights = event.reduced_weights or [None] * len(results)
+        for result, weights, reduced_weight in zip(results, event.weights, reduced_weights, strict=True):
+            weights = to_device(weights, self.device)
+            if result.split is not None and self._was_compiled:
+                weights = result.split.weights(weights.sum())
+            passes.append(Pass(result.forward, result.losses, weights))
+            if reduced_weight is None:
+                as_trained.append(passes[-1])
+            else:
+                as_trained.append(Pass(result.forward, result.returned, to_device(reduced_weight, self.device)))
+        return passes, as_trained
 
     def _update(self, event: Update, check: bool) -> None:
-        optimizer, groups = self._optimizers[event.optimizer], zip(event.groups, event.settings, strict=True)
+        optimizer = self._optimizers[event.optimizer]
         owned = [index for indices in event.groups for index in indices]
         if check:
             gradients = list(self.gradients_of(owned).values())
@@ -278,59 +391,63 @@ class Replica:
         for index in owned if self._counts else ():
             if (event.optimizer, index) in self._counts and self.flat.tensors[index].grad is not None:
                 self._counts[event.optimizer, index] += 1
-        optimizer.param_groups = [
-            {**settings, **self._overrides(settings), "params": [self.flat.tensors[index] for index in indices]}
-            for indices, settings in groups
-        ]
+        optimizer.param_groups = []
+        for indices, settings in zip(event.groups, event.settings, strict=True):
+            group = replayable(optimizer.defaults | settings)  # another torch may want settings that are not recorded
+            optimizer.param_groups.append(group | {"params": [self.flat.tensors[index] for index in indices]})
+        randomness.restore(event.random or {}, self.device)
         optimizer.step()
 
-    def _edit(self, event: Clear | Scale | Clip) -> None:
+    def _state_before_update(self, number: int, index: int, *, is_fused: bool) -> dict[str, Any]:
+        parameter = self.flat.tensors[index]
+        state = self._optimizers[number].state.get(parameter, {})
+        if is_fused and "step" in state:
+            if (number, index) not in self._counts:
+                self._counts[number, index] = float(state["step"])
+            state = state | {"step": torch.tensor(self._counts[number, index])}
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            state = state | {SPARSE_ROWS: parameter.grad.coalesce().indices()}
+        return state
+
+    def _edit_gradients(self, event: Clear | Scale | Clip) -> None:
+        parameters = [self.flat.tensors[index] for index in event.parameters]
         match event:
-            case Clear(indices, to_none):
-                for parameter in (self.flat.tensors[index] for index in indices):
-                    parameter.grad = None if to_none or parameter.grad is None else torch.zeros_like(parameter.grad)
-            case Scale(indices, factor):
-                for gradient in self.gradients_of(indices).values():
-                    gradient.mul_(factor)
-            case Clip(indices, max_norm, norm_type):
-                nn.utils.clip_grad_norm_([self.flat.tensors[index] for index in indices], max_norm, norm_type)
+            case Clear():
+                for parameter in parameters:
+                    is_zeroed = parameter.grad is not None and not event.to_none
+                    parameter.grad = torch.zeros_like(parameter.grad) if is_zeroed else None  # type: ignore[arg-type]
+            case Scale():
+                for gradient in self.gradients_of(event.parameters).values():
+                    gradient.mul_(event.factor)
+            case Clip():
+                nn.utils.clip_grad_norm_(parameters, event.max_norm, event.norm_type)
 
     def _check_losses(self, event: Forward, losses: Any) -> None:
         if not isinstance(losses, Tensor) or per_example(losses).shape != event.losses.shape:
             raise ReplayError(
                 f"Step {self.position} replays with losses of another shape than the recorded {len(event.ids or ())} "
-                "examples. Pass the loss that was recorded, which returns one loss for each example."
+                "examples. Pass the loss that was recorded."
             )
         if event.mode.autocast:
-            self.drift.eps = max(self.drift.eps, torch.finfo(DTYPES[event.mode.autocast]).eps ** 2)
+            self._allow_rounding_of(event.mode.autocast)
         replayed = per_example(losses.detach()).flatten().clone()  # a loss may be a view of a parameter
         self.reads.later(replayed, partial(self.drift.check_losses, self.position, event))
 
-    def _build(self, description: dict[str, Any]) -> Optimizer:
-        kind = optimizer_class(description["class"])
-        accepted = inspect.signature(kind).parameters
-        defaults = {key: value for key, value in description["defaults"].items() if key in accepted}
-        return kind(
-            [self.flat.tensors[index] for index in description["parameters"]], **defaults | self._overrides(defaults)
-        )
-
-    def _overrides(self, settings: Settings) -> dict[str, Any]:
-        """Capturing only serves CUDA graphs, and would tie the replay to a GPU."""
-        return {"capturable": False} if settings.get("capturable") else {}
+    def _allow_rounding_of(self, dtype: str) -> None:
+        self.drift.eps = max(self.drift.eps, torch.finfo(DTYPES[dtype]).eps ** 2)
 
     def _placed(self, state: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
         """Torch keeps counters on the CPU, except in fused optimizers."""
         counters = () if optimizer.defaults.get("fused") else ("step", "mu_product")
-        movable = (key for key, value in state.items() if isinstance(value, Tensor))
-        return state | {key: state[key].to("cpu" if key in counters else self.device) for key in movable}
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                state[key] = value.to("cpu" if key in counters else self.device)
+        return state
+
+
+def has_inner_dropout(module: nn.Module) -> bool:
+    return isinstance(module, nn.RNNBase) and module.dropout > 0 and module.num_layers > 1
 
 
 def _cloned(state: dict[str, Any]) -> dict[str, Any]:
     return {key: clone(value) for key, value in state.items()}
-
-
-def plain(value: Any) -> Any:
-    """An optimizer's setting as Python numbers."""
-    if isinstance(value, tuple | list):
-        return tuple(map(plain, value))
-    return value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value

@@ -11,6 +11,14 @@ from pathkernel.core.models import Mode
 
 
 @dataclass(frozen=True)
+class Mixture:
+    """Mixup or CutMix: row r is ``shares[r]`` of its own example, and the rest is the example ``partners[r]``."""
+
+    partners: list[Id]
+    shares: list[float]
+
+
+@dataclass(frozen=True)
 class Forward:
     """A call of the loss whose result was later backpropagated. For the regulariser, ``ids`` is None."""
 
@@ -21,6 +29,8 @@ class Forward:
     losses: Tensor  # one for each example, summed over tokens
     attributes: dict[str, Any]  # numbers on modules that differ from the start, such as a scheduled dropout rate
     keeps_buffers: bool = True  # false for other ranks than the first, whose buffers are overwritten
+    mixture: Mixture | None = None
+    unmixed: Callable[[], Any] | None = None  # reads the batch as it would be without mixing, if it has new examples
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,8 @@ class Backward:
 
     forwards: list[int]  # counted among the step's Forward events
     weights: list[Tensor]
+    reduced_weights: list[Tensor | None] | None = None
+    """The weight of each loss that was one number, where a pass through its examples' losses rounds otherwise."""
 
 
 @dataclass(frozen=True)
@@ -65,10 +77,29 @@ class Update:
     groups: tuple[tuple[int, ...], ...]
     settings: list[dict[str, Any]]  # for each group
     gradient_norm: float  # before the update, to check replays
-    weight_norm: float  # after it, to find the step to resume from
+    weight_norm: float  # after it, to find the step that some weights are from
+    random: dict[str, Any] | None = None  # the states of the generators that the optimizer drew from
 
 
-Event = Forward | Backward | Clear | Scale | Clip | Buffers | Update
+@dataclass(frozen=True)
+class Edit:
+    """Parameters that the loop changed itself, by name. It comes after the step's updates."""
+
+    clamps: dict[str, tuple[float | None, float | None]]  # the least and the greatest value
+    blends: dict[str, tuple[str, float, str]]  # moved towards another parameter: its name, how far, the formula
+    values: dict[str, Tensor]  # overwritten
+    weight_norm: float  # of all parameters, after it
+
+
+@dataclass(frozen=True)
+class Average:
+    """The moving average's update, at the end of a step: ``e = decay * e + (1 - decay) * θ``."""
+
+    decay: float
+    buffer_decay: float
+
+
+Event = Forward | Backward | Clear | Scale | Clip | Buffers | Update | Edit | Average
 Step = list[Event]
 KINDS: dict[str, type] = {kind.__name__: kind for kind in Event.__args__}
 

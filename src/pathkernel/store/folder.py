@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import time
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,13 @@ from torch import Tensor
 from pathkernel.core.errors import FormatError
 from pathkernel.core.models import State
 from pathkernel.store.codec import decode, encode
+from pathkernel.store.manifest import VERSION, Entry, Manifest
 
-VERSION = 1
 MANIFEST = "run.json"
 DATA_FILE = re.compile(r"(log|examples|checkpoint)-\d+\.safetensors")
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-Entry = dict[str, Any]
-"""A file's line in the manifest: ``file``, ``size``, ``xxh3`` and what its kind adds."""
+_MAPPED_SIZE = 2**16
+_TRIES = 20  # to replace a manifest that a reader has open, or to read one that a writer replaces
 
 
 def as_tensor(data: bytes | bytearray | memoryview) -> Tensor:
@@ -49,32 +50,53 @@ class Folder:
             raise FormatError(f"{path} is a link. Copy the whole run folder again, with real files.")
         return Folder(path)
 
-    def write_manifest(self, manifest: dict[str, Any]) -> None:
+    def write_manifest(self, manifest: Manifest) -> None:
+        values = manifest.to_json()
         draft = self.path / f"{MANIFEST}.draft"
         try:
-            draft.write_text(json.dumps({**manifest, "xxh3": _digest_of(manifest)}), encoding="utf-8")
-            draft.replace(self.path / MANIFEST)
+            draft.write_text(json.dumps({**values, "xxh3": _digest_of(values)}), encoding="utf-8")
+            _replace(draft, self.path / MANIFEST)
         finally:
             draft.unlink(missing_ok=True)
 
-    def read_manifest(self) -> dict[str, Any]:
+    def read_manifest(self) -> Manifest:
+        """Checks that the files which it lists are there. A recorder may thin them out meanwhile."""
+        manifest = self._parse_manifest()
+        for _ in range(_TRIES):
+            try:
+                self._check_files(manifest)
+                return manifest
+            except (FormatError, FileNotFoundError):
+                earlier, manifest = manifest, self._parse_manifest()
+                if manifest == earlier:
+                    break
+        self._check_files(manifest)
+        return manifest
+
+    def _parse_manifest(self) -> Manifest:
         if not (self.path / MANIFEST).exists():
             raise FormatError(f"{self.path} is not a run: it has no {MANIFEST}. Give the folder that pk.record wrote.")
+        path = self._inside(MANIFEST)
         try:
-            manifest = json.loads(self._inside(MANIFEST).read_text(encoding="utf-8"))
-            version, digest = int(manifest["version"]), manifest.pop("xxh3", None)
-        except (ValueError, KeyError, TypeError) as error:
+            values = json.loads(path.read_text(encoding="utf-8"))
+            version = int(values["version"])
+            if version <= VERSION and values.pop("xxh3") == _digest_of(values):
+                manifest = Manifest.from_json(values)
+                if manifest.is_consistent():
+                    return manifest
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise self._damaged(MANIFEST) from error
         if version > VERSION:
             raise FormatError(
                 f"{self.path} has format version {version}, and this release reads up to {VERSION}. Upgrade pathkernel."
             )
-        if digest != _digest_of(manifest) or not _is_consistent(manifest):
-            raise self._damaged(MANIFEST)
-        for entry in listed(manifest):
-            if not DATA_FILE.fullmatch(entry["file"]) or self._inside(entry["file"]).stat().st_size != entry["size"]:
-                raise self._damaged(entry["file"])
-        return manifest
+        raise self._damaged(MANIFEST)
+
+    def _check_files(self, manifest: Manifest) -> None:
+        for entry in manifest.entries:
+            name = entry["file"]
+            if not DATA_FILE.fullmatch(name) or self._inside(name).stat().st_size != entry["size"]:
+                raise self._damaged(name)
 
     def write(self, name: str, tensors: dict[str, Tensor]) -> Entry:
         try:
@@ -84,12 +106,15 @@ class Folder:
         return {"file": name, "size": (self.path / name).stat().st_size, "xxh3": self._digest(name)}
 
     def read(self, entry: Entry) -> dict[str, Tensor]:
-        """The file's tensors, mapped into memory."""
+        """The file's tensors. Large ones are mapped into memory, and Windows cannot delete a file while it is."""
         name = entry["file"]
         if name not in self._verified and self._digest(name) != entry["xxh3"]:
             raise self._damaged(name)
         self._verified.add(name)
-        with safe_open(self._inside(name), "pt") as file:
+        path = self._inside(name)
+        if entry["size"] < _MAPPED_SIZE or name.startswith("log"):
+            return safetensors.torch.load(path.read_bytes())
+        with safe_open(path, "pt") as file:
             return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
 
     def write_state(self, name: str, state: State) -> Entry:
@@ -121,33 +146,15 @@ class Folder:
         return FormatError(f"{self.path / name} was cut short or altered. Restore it from a copy, or record again.")
 
 
-def listed(manifest: dict[str, Any]) -> list[Entry]:
-    return [*manifest["logs"], *manifest["examples"], *manifest["checkpoints"]]
-
-
-def cut(manifest: dict[str, Any], step: int) -> dict[str, Any]:
-    """The manifest of the first ``step`` steps."""
-    logs, left = [], step
-    for entry in manifest["logs"]:
-        if left > 0:
-            logs.append({**entry, "steps": min(left, entry["steps"])})
-        left -= entry["steps"]
-    checkpoints = [entry for entry in manifest["checkpoints"] if entry["step"] <= step]
-    return {**manifest, "steps": step, "logs": logs, "checkpoints": checkpoints}
-
-
-def _is_consistent(manifest: dict[str, Any]) -> bool:
-    try:
-        counts, parameters = [entry["steps"] for entry in manifest["logs"]], len(manifest["model"]["parameters"])
-        return (
-            all(type(count) is int and count > 0 for count in counts)
-            and manifest["steps"] == sum(counts)
-            and set(manifest["trained"]) <= set(range(parameters))
-            and [entry["step"] for entry in manifest["checkpoints"][:1]] in ([], [0])
-            and all(entry.keys() >= {"file", "size", "xxh3"} for entry in listed(manifest))
-        )
-    except (KeyError, TypeError, AttributeError):
-        return False
+def _replace(draft: Path, target: Path) -> None:
+    """Windows cannot replace a file while a reader has it open."""
+    for _ in range(_TRIES):
+        try:
+            draft.replace(target)
+            return
+        except PermissionError:
+            time.sleep(0.01)
+    draft.replace(target)
 
 
 def _digest_of(manifest: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -14,37 +14,41 @@ from pathkernel.core.batches import Batch
 from pathkernel.core.errors import PathKernelError, ReplayError
 from pathkernel.core.models import Mode
 from pathkernel.store.codec import as_tuples, decode
-from pathkernel.store.events import KINDS, Event, Forward, Step
+from pathkernel.store.events import KINDS, Event, Forward, Mixture, Step
 from pathkernel.store.folder import Folder, from_json
+from pathkernel.store.manifest import Manifest
 from pathkernel.store.pool import PoolReader, fetch_again
 
 
 class Log:
-    def __init__(self, folder: Folder, manifest: dict[str, Any], device: torch.device, data: Any) -> None:
+    def __init__(self, folder: Folder, manifest: Manifest, device: torch.device, data: Any) -> None:
         self._folder, self._manifest, self._device, self._data = folder, manifest, device, data
-        self._table = as_tuples(manifest["table"])
-        self._starts = [0, *accumulate(entry["steps"] for entry in manifest["logs"])]
-        self._pool = PoolReader(folder, manifest["examples"])
+        self._table = as_tuples(manifest.table)
+        self._starts = [0, *accumulate(entry["steps"] for entry in manifest.logs)]
+        self._pool = PoolReader(folder, manifest.examples)
         self._file = lru_cache(4)(self._read_log)
+
+    def release(self) -> None:
+        self._pool.release()
 
     def firsts(self) -> Iterator[list[Any]]:
         """The forward passes that brought new examples: the step, the pass's number, and the examples."""
-        for entry, end in zip(self._manifest["logs"], self._starts[1:], strict=True):
+        for entry, end in zip(self._manifest.logs, self._starts[1:], strict=True):
             found = from_json(self._folder.read(entry)["firsts"])
             yield from (first for first in found if first[0] < end)  # a log may have been cut short
 
-    def step(self, index: int, only: str | None = None) -> Step:
-        """With ``only``, just the events of that kind."""
+    def step(self, index: int, *kinds: type) -> Step:
+        """With ``kinds``, just the events of those."""
         number = bisect_right(self._starts, index) - 1
         steps, inline = self._file(number)
         events = steps[index - self._starts[number]]
-        return [self._decode(event, inline) for event in events if only in (None, event[0])]
+        return [self._decode(event, inline) for event in events if not kinds or KINDS[event[0]] in kinds]
 
     def forwards(self, index: int) -> list[Forward]:
-        return [event for event in self.step(index, "Forward") if isinstance(event, Forward)]
+        return [event for event in self.step(index, Forward) if isinstance(event, Forward)]
 
     def _read_log(self, number: int) -> tuple[list[Any], np.ndarray]:
-        tensors = self._folder.read(self._manifest["logs"][number])
+        tensors = self._folder.read(self._manifest.logs[number])
         return from_json(tensors["steps"]), tensors["bytes"].numpy()
 
     def _decode(self, encoded: list[Any], inline: np.ndarray) -> Event:
@@ -55,19 +59,27 @@ class Log:
         shared = {key: self._table[number] for key, number in shared.items()}
         if kind != "Forward":
             return KINDS[kind](**{key: decode(value, fetch) for key, value in own.items()}, **shared)
-        fields = (decode(own[key], fetch) for key in ("random", "losses", "attributes"))
-        return Forward(own["ids"], lambda: self._batch(own, fetch), Mode(*shared["mode"]), *fields)
+        return Forward(
+            ids=own["ids"],
+            batch=partial(self._batch, own, "batch", fetch),
+            mode=Mode(*shared["mode"]),
+            random=decode(own["random"], fetch),
+            losses=decode(own["losses"], fetch),
+            attributes=decode(own["attributes"], fetch),
+            mixture=Mixture(*own["mixture"]) if "mixture" in own else None,
+            unmixed=partial(self._batch, own, "unmixed", fetch) if "unmixed" in own else None,
+        )
 
-    def _batch(self, own: dict[str, Any], inline: Callable[[int, int], bytearray]) -> Batch:
+    def _batch(self, own: dict[str, Any], key: str, inline: Callable[[int, int], bytearray]) -> Batch:
         remade = cache(lambda: self._fetch_again(*decode(own["fetched"], inline)))
 
         def fetch(where: Any, size: int) -> bytearray:
             if isinstance(where, int):
                 return inline(where, size)
             if isinstance(where, list):
-                return self._pool.read(
-                    np.frombuffer(inline(where[0], 8 * where[1]), np.int64).tolist(), size // where[1]
-                )
+                start, rows = where
+                offsets = np.frombuffer(inline(start, 8 * rows), np.int64)
+                return self._pool.read(offsets.tolist(), size // rows)
             if where not in remade():
                 raise ReplayError(
                     "`data` does not give the batches that were trained on. Pass the training loader, with the same "
@@ -75,8 +87,13 @@ class Log:
                 )
             return bytearray(remade()[where])
 
-        on_accelerator = self._manifest["environment"]["device"] != "cpu"  # there, a tensor left on the CPU must stay
-        return decode(own["batch"], fetch, lambda cpu: torch.device("cpu") if cpu and on_accelerator else self._device)
+        return decode(own[key], fetch, self._place)
+
+    def _place(self, was_on_cpu: bool) -> torch.device:
+        """A tensor that a loop on an accelerator left on the CPU must stay there."""
+        if was_on_cpu and self._manifest.environment["device"] != "cpu":
+            return torch.device("cpu")
+        return self._device
 
     def _fetch_again(self, indices: list[Any], random: dict[str, Any]) -> dict[str, memoryview]:
         if self._data is None:

@@ -10,11 +10,17 @@ from pathkernel.core.ids import Id
 
 
 @dataclass(frozen=True)
-class Origin:
-    """Where a batch came from."""
+class Fetch:
+    """What a loader needs to make a batch again."""
 
+    loader: DataLoader
+    indices: list[Any]
+    random: dict[str, Any] | None  # the states of the generators that it drew from
+
+
+@dataclass(frozen=True)
+class Origin:
     ids: list[Id]
-    loader: DataLoader | None = None  # with `random`, what is needed to fetch it again
-    random: dict[str, Any] | None = None
-    batch: Batch = None  # as the loader yielded it, where the loop has not written to it since
+    fetch: Fetch | None = None
+    batch: Batch = None  # as the loader yielded it
     contents: list[str | None] | None = None  # for examples from a stream, what they are known by

@@ -14,7 +14,9 @@ from xxhash import xxh3_128_digest
 from pathkernel.core import randomness
 from pathkernel.core.batches import fetch
 from pathkernel.store.codec import leaf_bytes
-from pathkernel.store.folder import Entry, Folder, as_tensor
+from pathkernel.store.folder import Folder, as_tensor
+from pathkernel.store.manifest import Entry
+from pathkernel.store.origin import Fetch
 
 
 class PoolWriter:
@@ -56,6 +58,10 @@ class PoolReader:
         self._starts = [0, *accumulate(entry["bytes"] for entry in entries)]
         self._file = lru_cache(4096)(lambda number: folder.read(entries[number])["bytes"].numpy().data)
 
+    def release(self) -> None:
+        """Unmaps the files. They are mapped again when they are next read."""
+        self._file.cache_clear()
+
     def read(self, offsets: list[int], width: int) -> bytearray:
         rows = []
         for offset in offsets:
@@ -73,10 +79,10 @@ def fetch_again(dataset: Any, collate: Any, indices: list[Any], random: dict[str
     return leaf_bytes(batch)
 
 
-def trial_fetch(loader: Any, indices: list[Any], random: dict[str, Any]) -> dict[str, memoryview]:
+def trial_fetch(made: Fetch) -> dict[str, memoryview]:
     """``fetch_again`` on a copy, so that a dataset with a generator of its own is not disturbed."""
     try:
-        dataset, collate = copy.deepcopy((loader.dataset, loader.collate_fn))
-        return fetch_again(dataset, collate, indices, random)
+        dataset, collate = copy.deepcopy((made.loader.dataset, made.loader.collate_fn))
+        return fetch_again(dataset, collate, made.indices, made.random or {})
     except Exception:  # whatever the user's dataset raises, storing the batches still works
         return {}

@@ -15,11 +15,20 @@ def merge(steps: list[Step]) -> Step:
     merged: Step = []
     count = 0
     for event in steps[0]:
-        if not isinstance(event, Forward | Backward):
+        if isinstance(event, Forward):
+            continue
+        if not isinstance(event, Backward):
             merged.append(event)
-        for rank in reversed(range(len(steps))) if isinstance(event, Backward) else ():
+            continue
+        for rank in reversed(range(len(steps))):
             backward = backwards[rank].pop(0)
             merged += [replace(forwards[rank][number], keeps_buffers=rank == 0) for number in backward.forwards]
-            numbers = list(range(count, count := count + len(backward.forwards)))
-            merged.append(Backward(numbers, [weights / len(steps) for weights in backward.weights]))
+            merged.append(_averaged(backward, count, len(steps)))
+            count += len(backward.forwards)
     return merged
+
+
+def _averaged(backward: Backward, first: int, ranks: int) -> Backward:
+    """One rank's part of the mean gradient, with its forward passes numbered from ``first``."""
+    numbers = list(range(first, first + len(backward.forwards)))
+    return Backward(numbers, [weights / ranks for weights in backward.weights])
