@@ -7,6 +7,7 @@ masks of its own, which plain dropout would not draw again. They are read off th
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 from unittest.mock import patch
 
@@ -20,6 +21,12 @@ from pathkernel.core import randomness
 from pathkernel.core.errors import PathKernelError
 
 _stock_attention = F.scaled_dot_product_attention
+_differentiating = ContextVar("differentiating", default=False)
+
+
+def needs_second_derivative() -> bool:
+    """Whether this pass will be differentiated twice, so that a loss must avoid its own fused kernels too."""
+    return _differentiating.get()
 
 
 def has_own_masks(device: torch.device) -> bool:
@@ -29,8 +36,12 @@ def has_own_masks(device: torch.device) -> bool:
 
 @contextmanager
 def differentiable_attention(device: torch.device) -> Iterator[None]:
-    with _RecoveredMasks() if has_own_masks(device) else sdpa_kernel(SDPBackend.MATH):
-        yield
+    token = _differentiating.set(True)
+    try:
+        with _RecoveredMasks() if has_own_masks(device) else sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        _differentiating.reset(token)
 
 
 class _RecoveredMasks(TorchFunctionMode):
