@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pathkernel.gradients.factors import Lookup, Outer
+from pathkernel.gradients.factors import Dense, Lookup, Outer
 from pathkernel.gradients.subspaces import Subspace
 
 SHAPE = torch.Size((5, 3))
@@ -25,5 +25,6 @@ def test_coordinates_are_orthonormal_and_tell_when_a_gradient_leaves(make):
     tensor = torch.randn(SHAPE)
     projected = subspace.project(tensor)
     whole = subspace.gradient(projected).dense()
+    assert not subspace.coordinates(Dense(whole))[1]
     torch.testing.assert_close(projected.flatten(1).square().sum(1), (whole * tensor).sum((1, 2)))
     torch.testing.assert_close(projected.flatten(1).norm(dim=1), whole.flatten(1).norm(dim=1))

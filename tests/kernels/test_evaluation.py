@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import pathkernel as pk
+from pathkernel.core.evaluation import Evaluation
 from pathkernel.uncertainty import Posterior
 from pathkernel.uncertainty.likelihoods import Gaussian
 from tests.kernels.naive import Lambda, jacobian
@@ -118,6 +119,15 @@ def test_the_callers_autocast_changes_nothing(inside, answer):
     expected = answer(model)
     with torch.autocast("cpu"):
         assert_close(answer(model), expected)
+
+
+def test_autocast_does_not_keep_the_casts_of_an_earlier_call():
+    model = nn.Linear(4, 2, bias=False)
+    evaluate = Evaluation(model, nn.Module.__call__)
+    with torch.autocast("cpu"):
+        before = evaluate(X)
+        model.weight.data *= 2
+        assert torch.equal(evaluate(X), 2 * before)
 
 
 def test_autocast_inside_a_model_gives_its_own_gradients():

@@ -57,7 +57,7 @@ class LinearisedNetwork:
         floating = {name: weight for name, weight in self.model.named_parameters() if weight.is_floating_point()}
         if not floating:
             raise PathKernelError("The model has no weights, so it has no posterior. Give a trained network.")
-        trainable = {name: weight for name, weight in floating.items() if weight.requires_grad}
+        trainable: dict[str, Tensor] = {name: weight for name, weight in floating.items() if weight.requires_grad}
         if not trainable:
             trainable = {name: weight.requires_grad_() for name, weight in floating.items()}
         self._evaluate = Evaluation(self.model, output_rows)
