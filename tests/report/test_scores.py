@@ -123,6 +123,13 @@ def test_the_page_follows_the_system_theme_until_switched(page, system):
     assert is_dark() != (system == "dark")
 
 
+def test_right_to_left_and_long_labels_do_not_garble_a_sentence(page):
+    views = [View(label="שלום עולם"), View(label="long " * 99)]
+    shown = page(Query(View(), [rank("effects", [1.0, -1.0], [7, 8], views.__getitem__)]))
+    assert texts(shown, "header .finding bdi") == ["שלום עולם"]
+    assert len(texts(shown, "header .finding")[0]) < 220
+
+
 def test_bad_scores_are_refused(tmp_path):
     with pytest.raises(PathKernelError, match="finite score"):
         rank("effects", [np.nan], ["a"], VIEWS["list"])

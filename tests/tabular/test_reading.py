@@ -270,7 +270,7 @@ def test_na_is_a_class_among_its_like_or_when_the_user_says_so(tmp_path, labels,
     content = table_of(x=range(30), tier=labels * 10)
     data = read(tmp_path, content)
     assert (labels[2] in data.rows.labels) == is_class
-    assert is_class or "--type 'tier=category'" in data.notes[0]
+    assert is_class or labels[0] == "0" or "--type 'tier=category'" in data.notes[0]
     assert read(tmp_path, content, style=Style(types={"tier": "category"})).rows.labels.tolist() == labels * 10
     new = read_new(
         tmp_path / "data.csv", {"x": "number"}, target="tier", classes=labels, style=Style(), fallback=Style()

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+LONGEST_CELL = 90
 CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]+")
 
 
@@ -30,8 +31,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
     return shown
 
 
-def shortened(text: str, length: int = 90) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
+def shortened(text: str) -> str:
+    """Cut to the longest cell. The reports' own helper would load torch, which ``--help`` must not wait for."""
+    return text if len(text) <= LONGEST_CELL else text[: LONGEST_CELL - 1] + "…"
 
 
 @dataclass(frozen=True)

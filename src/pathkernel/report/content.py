@@ -10,17 +10,23 @@ from numpy.typing import ArrayLike
 from pathkernel.core.errors import PathKernelError
 from pathkernel.report.views import View
 
-Kind = Literal["contributions", "effects", "similarity"]
+Kind = Literal["contributions", "effects", "similarity", "reasons"]
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One listed training example. ``over_time`` splits its score into equal periods of training, first to last."""
+    """One listed training example.
+
+    ``over_time`` splits its score into equal periods of training, first to last. ``doubtful`` marks a label that may be
+    wrong. In a list of reasons, ``outcome`` is what the prediction really became without this example.
+    """
 
     id: Any
     score: float
     view: View
     over_time: ArrayLike | None = None
+    doubtful: bool = False
+    outcome: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Ranking:
     """The top training examples for one query, strongest first. ``kind`` chooses the words. Make it with `rank`.
 
     ``note`` is a sentence to show above the list, such as what really retraining without these examples gave.
+    Where a query has a list of ``"reasons"``, its contributions and charts are folded away below, as the exact account.
     """
 
     kind: Kind
@@ -73,6 +80,10 @@ class Query:
     by_layer: Mapping[str, float] | None = None
     by_group: Mapping[str, float] | None = None
     over_time: ArrayLike | None = None
+
+    @property
+    def has_reasons(self) -> bool:
+        return any(ranking.kind == "reasons" for ranking in self.rankings)
 
 
 @dataclass(frozen=True)

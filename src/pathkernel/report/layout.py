@@ -22,6 +22,11 @@ def timed(ranking: Ranking) -> bool:
     return any(entry.over_time is not None for entry in (*ranking.supporting, *ranking.opposing))
 
 
+def scored(ranking: Ranking) -> bool:
+    """Reasons show what happened without each, and nothing where that was not tried."""
+    return ranking.kind != "reasons" or any(entry.outcome for entry in ranking.supporting)
+
+
 def largest(ranking: Ranking) -> float:
     """The score that a full bar stands for."""
     if ranking.kind == "similarity":

@@ -1,19 +1,24 @@
 """The findings, in plain words. Contributions say what happened; only effects may say what would."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from pathkernel.report.content import Check, Entry, Kind, Query, Ranking, Waterfall
+
+LONGEST_LABEL = 48
 
 
 @dataclass(frozen=True)
 class Wording:
     title: str
     heading: str
+    score: str
     meaning: str
     supporting: str
     opposing: str
@@ -23,6 +28,7 @@ WORDING: dict[Kind, Wording] = {
     "contributions": Wording(
         "What made the model do this",
         "What happened in training",
+        "Contribution",
         "A contribution is how far an example moved the output during this run. It is an account, not a what-if: "
         "other examples make up for a missing one.",
         "For",
@@ -31,23 +37,35 @@ WORDING: dict[Kind, Wording] = {
     "effects": Wording(
         "What would change without these examples",
         "What dropping an example would do",
-        "These are estimates. Training again without an example would lower the output by about its score, or raise "
-        "it where the score is negative.",
-        "Without these it would fall",
-        "Without these it would rise",
+        "Effect",
+        "These are estimates. Training again without an example would lower the output by about its effect, or raise "
+        "it where the effect is negative.",
+        "These hold it up: without them it would fall",
+        "These hold it down: without them it would rise",
+    ),
+    "reasons": Wording(
+        "Why the model predicts this",
+        "The main reasons",
+        "Without it",
+        "These training examples pushed the model towards its prediction, and it was really trained again without "
+        "them.",
+        "",
+        "",
     ),
     "similarity": Wording(
         "What the model sees as alike",
         "Most similar",
-        "Similarity is the cosine under the path kernel. At 1, training treated two inputs as the same.",
+        "Similarity",
+        "These are the training examples that the model treats as most alike. At 1, it cannot tell two apart. "
+        "The measure is the cosine under the path kernel, which compares what training on each would change.",
         "",
         "",
     ),
 }
 
 
-def number(value: float) -> str:
-    """Three significant digits, with a true minus sign.
+def number(value: float, digits: int = 3) -> str:
+    """To so many significant ``digits``, with a true minus sign.
 
     >>> number(-0.012345), number(12345.6), number(2.0), number(3e-9)
     ('−0.0123', '12,346', '2.00', '3.0e−09')
@@ -56,8 +74,8 @@ def number(value: float) -> str:
         return f"{abs(value):g}"
     if not 1e-4 <= abs(value) < 1e9:
         return f"{value:.1e}".replace("-", "−")
-    digits = 2 - math.floor(math.log10(abs(float(f"{value:.3g}"))))
-    return f"{value:,.{max(digits, 0)}f}".replace("-", "−")
+    decimals = digits - 1 - math.floor(math.log10(abs(float(f"{value:.{digits}g}"))))
+    return f"{value:,.{max(decimals, 0)}f}".replace("-", "−")
 
 
 def signed(value: float) -> str:
@@ -68,23 +86,54 @@ def count(size: int, noun: str, plural: str | None = None) -> str:
     return f"{size:,} {noun if size == 1 else plural or noun + 's'}"
 
 
+def shortened(label: Any, length: int = LONGEST_LABEL) -> str:
+    """A label that fits into a sentence."""
+    text = str(label)
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def called(id_: Any, noun: str) -> str:
+    """A number needs saying what it counts. A file goes by its folder and name.
+
+    >>> called(12, "row"), called("data/photos/cats/7.png", "row")
+    ('row 12', 'cats/7.png')
+    """
+    return "/".join(re.split(r"[/\\]", id_)[-2:]) if isinstance(id_, str) else f"{noun} {id_}"
+
+
+def in_a_list(names: Sequence[str]) -> str:
+    """
+    >>> in_a_list(["a"]), in_a_list(["a", "b", "c"])
+    ('a', 'a, b and c')
+    """
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def title(queries: Sequence[Query]) -> str:
     kinds = [ranking.kind for query in queries for ranking in query.rankings]
     return WORDING[kinds[0]].title if kinds else "Do the predicted effects hold?"
 
 
 def mention(entry: Entry) -> str:
-    return f"example {entry.id}" + (f" (labelled {entry.view.label})" if entry.view.label else "")
+    return f"example {entry.id}" + (f" (labelled {shortened(entry.view.label)})" if entry.view.label else "")
 
 
 def finding(query: Query, output: str) -> str:
     """What stands out about one query, from its waterfall and its first list."""
+    if query.summary and query.has_reasons:
+        return query.summary
     sentences = [query.summary] if query.summary else []
-    if parts := query.waterfall:
-        sentences.append(f"Training took {output} from {number(parts.initial)} to {number(parts.prediction)}.")
+    parts = query.waterfall
+    if parts:
+        sentences.append(journey(parts, output))
     if query.rankings:
         sentences.append(ranking_finding(query.rankings[0], "it" if parts else output))
     return " ".join(sentences)
+
+
+def journey(parts: Waterfall, output: str) -> str:
+    return f"Training took {output} from {number(parts.initial)} to {number(parts.prediction)}."
 
 
 def ranking_finding(ranking: Ranking, output: str) -> str:
@@ -126,6 +175,16 @@ def overview(queries: Sequence[Query], output: str) -> str:
         entry = max((ranking.supporting[0] for _, ranking in firsts), key=lambda entry: entry.score)
         sentences.append(f"The highest score for any query is {number(entry.score)}, from {mention(entry)}.")
     return " ".join(sentences)
+
+
+def other_parts(parts: Waterfall) -> str:
+    """What the waterfall's bars mean that are not the examples'."""
+    sentences = []
+    if parts.regularization:
+        sentences.append("Regularization is the pull towards small weights.")
+    if parts.unattributed:
+        sentences.append("Unattributed is what no example's gradient caused.")
+    return " ".join([*sentences, "The residual is what the other parts leave over, such as rounding."])
 
 
 def cancellation(parts: Waterfall) -> str:

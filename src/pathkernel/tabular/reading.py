@@ -152,7 +152,7 @@ def with_a_label(cells: pd.DataFrame, target: str, verbatim: bool) -> tuple[pd.D
         raise PathKernelError(f"The column {target!r} is empty. Label some rows, or choose another --target.")
     marks = sorted(set(texts[~labelled]) - {""})
     notes = left_out(cells.index[~labelled], " or ".join(["having no label", *map(repr, marks)]))
-    if marks:
+    if marks and pd.to_numeric(texts[labelled], errors="coerce").isna().any():
         notes[0] += f" If {marks[0]!r} is a class, pass --type {f'{target}=category'!r}."
     return cells[labelled], notes
 

@@ -10,3 +10,7 @@ function moveQuery(by) {
 }
 
 onKeys({ j: () => moveQuery(1), k: () => moveQuery(-1) });
+
+addEventListener("beforeprint", () => {
+  for (const account of document.querySelectorAll("details")) account.open = true;
+});
