@@ -60,3 +60,10 @@ def lds(scores, masks, outcomes, resamples=300):
     random = np.random.default_rng(0)
     draws = [score(*(random.integers(size, size=size) for size in predicted.shape)) for _ in range(resamples)]
     return score(slice(None), slice(None)), 1.96 * np.std(draws)
+
+
+def slope(scores, masks, outcomes):
+    """Real differences between the subsets' outputs, for each unit of predicted difference."""
+    predicted, outcomes = -(masks @ np.asarray(scores, dtype=float).T), outcomes[:, : len(scores)]
+    predicted, outcomes = predicted - predicted.mean(0), outcomes - outcomes.mean(0)
+    return (predicted * outcomes).sum() / (predicted**2).sum()

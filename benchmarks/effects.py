@@ -1,4 +1,4 @@
-"""How well effects, contributions and their peers predict retraining (LDS), and what they cost, on one thread.
+"""How well the index, effects, contributions and their peers predict retraining (LDS), and what they cost, on one thread.
 
 Retraining outcomes and scores are kept in the cache folder, so a run goes on where the last one stopped.
 Delete a file under CACHE/scores to measure it again. Peers are installed as benchmarks/requirements.txt says.
@@ -18,20 +18,33 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.datamodeling import Protocol, lds
+from benchmarks.datamodeling import Protocol, lds, slope
+from benchmarks.indexing.workloads import bert, index_of, short_resnet
 from benchmarks.workloads import Workload, cnn, gpt, mlp
 
-BOTH = (Protocol("same", 0.1), Protocol("fresh", 0.5))
-WORKLOADS = {  # how to make it from the data folder, its protocols, and its default queries and subsets
-    "momentum": (lambda _: mlp("momentum"), BOTH, 64, 60),
-    "adamw": (lambda _: mlp("adamw"), BOTH, 64, 60),
-    "gelu": (lambda _: replace(mlp(activation=nn.GELU), name="mlp, momentum, GELU"), [Protocol("same", 0.01)], 64, 60),
-    "gpt": (gpt, BOTH, 8, 30),
-    "cnn": (lambda _: cnn(), BOTH, 8, 30),
+FRESH = Protocol("fresh", 0.5)
+BOTH = (Protocol("same", 0.1), FRESH)
+WORKLOADS = {  # how to make it from the data folder, its protocols, and its default number of subsets
+    "momentum": (lambda _: mlp("momentum"), BOTH, 60),
+    "adamw": (lambda _: mlp("adamw"), BOTH, 60),
+    "gelu": (lambda _: replace(mlp(activation=nn.GELU), name="mlp, momentum, GELU"), [Protocol("same", 0.01)], 60),
+    "gpt": (gpt, BOTH, 40),
+    "cnn": (lambda _: cnn(), BOTH, 40),
+    "resnet": (short_resnet, [FRESH], 40),
+    "bert": (bert, [FRESH], 40),
 }
-OURS = {"same": "effects, same", "fresh": "effects, fresh", "contributions": "contributions"}
-PEERS = {"tracin": "Captum TracInCP", "ekfac": "kronfluence EK-FAC", "trak": "TRAK", "magic": "bergson MAGIC"}
+INDEXES = {"index-run": "index, run", "index-final": "index, final weights", "index-base": "index, with the base"}
+OURS = {**INDEXES, "same": "effects, same", "fresh": "effects, fresh", "contributions": "contributions"}
+PEERS = {
+    "tracin": "Captum TracInCP",
+    "ekfac": "kronfluence EK-FAC",
+    "trak": "TRAK",
+    "trackstar": "bergson's index",
+    "bergson_ekfac": "bergson EK-FAC",
+    "magic": "bergson MAGIC",
+}
 METHODS = OURS | PEERS
+IN_UNITS = {*INDEXES, "same", "fresh"}  # the methods whose scores have the output's units
 
 
 @dataclass
@@ -45,10 +58,13 @@ class Bench:
         return models
 
     def ours(self, method, queries):
-        """The seconds include opening the recording, choosing the curvature and all replay."""
+        """The seconds include opening the recording, choosing the curvature, all replay and building an index."""
         with TemporaryDirectory() as folder:
-            self.workload.record(path := Path(folder, "run"))
+            model = self.workload.record(path := Path(folder, "run"))
             start = process_time()
+            if method in INDEXES:
+                index = index_of(self.workload, method.removeprefix("index-"), model, path)
+                return [(index.source, index.effects(queries, self.workload.output).values, process_time() - start)]
             run = self.workload.load(path)
             if method == "contributions":
                 return [("", run.explain(queries, self.workload.output).contributions, process_time() - start)]
@@ -73,21 +89,25 @@ class Bench:
             return list(zip(kept["settings"], kept["scores"], kept["seconds"], strict=True))
 
 
-def best(trials, truth):
+def best(trials, truth, *, in_units):
     """The cell and seconds of the setting that scores highest. Only peers have several, so this favours them."""
     finite = [trial for trial in trials if np.isfinite(trial[1]).all()]
     if not finite:
         return "not finite", trials[0][2]
     setting, scores, seconds = max(finite, key=lambda trial: lds(trial[1], *truth, resamples=2)[0])
     score, interval = lds(scores, *truth)
-    return f"{score:.2f} ± {interval:.2f}" + (f" ({setting})" if len(trials) > 1 else ""), seconds
+    cell = f"{score:.2f} ± {interval:.2f}"
+    if in_units:
+        cell += f", slope {slope(scores, *truth):.1f}"
+    return cell + (f" ({setting})" if len(trials) > 1 else ""), seconds
 
 
 def row(method, trials, truths, *, first=None):
     """With `first`, only those queries are scored, for comparison with a method that was given no more."""
     trials = [(setting, scores[:first], seconds) for setting, scores, seconds in trials]
     name = METHODS[method] + (f" ({trials[0][0]})" if len(trials) == 1 and trials[0][0] else "")
-    cells, times = zip(*(best(trials, truth) for truth in truths), strict=True) if truths else ((), [trials[0][2]])
+    found = [best(trials, truth, in_units=method in IN_UNITS) for truth in truths]
+    cells, times = zip(*found, strict=True) if found else ((), [trials[0][2]])
     seconds = "" if first else " / ".join(dict.fromkeys(f"{each:.1f}" for each in times))
     return name, len(trials[0][1]), *cells, seconds
 
@@ -99,7 +119,9 @@ def table(bench, protocols, methods, counts, subsets):
     yield "Method", "Queries", *(f"LDS, {protocol}" for protocol in protocols_scored), "Seconds"
     yield ("---",) * (len(truths) + 3)
     for method in methods:
-        if method == "fresh" and all(protocol.retraining != "fresh" for protocol in protocols):
+        if method in ("fresh", *INDEXES) and FRESH not in protocols:
+            continue
+        if method == "index-base" and not hasattr(workload.network(), "encoder"):
             continue
         try:
             done[method] = bench.trials(method, counts[method])
@@ -118,19 +140,21 @@ def table(bench, protocols, methods, counts, subsets):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, default=Path("data"), help="holds tiny-shakespeare/input.txt")
+    parser.add_argument("--data", type=Path, default=Path("data"), help="holds the data sets")
     parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--queries", type=int, choices=range(1, 65), metavar="1..64", help="64 on mlp, else 8")
+    parser.add_argument("--queries", type=int, choices=range(1, 65), metavar="1..64", default=64)
+    parser.add_argument("--only", choices=["same", "fresh"], help="score under this protocol alone")
     parser.add_argument("--magic-queries", type=int, default=16, help="the most for MAGIC, which is slow (16)")
-    parser.add_argument("--subsets", type=int, help="60 on mlp, else 30; with 0, methods are only run and timed")
+    parser.add_argument("--subsets", type=int, help="60 on mlp, else 40; with 0, methods are only run and timed")
     options = parser.parse_args()
     torch.set_num_threads(1)
     for name in options.workloads:
-        make, protocols, queries, subsets = WORKLOADS[name]
+        make, protocols, subsets = WORKLOADS[name]
+        protocols = [protocol for protocol in protocols if options.only in (None, protocol.retraining)]
         bench = Bench(make(options.data), options.cache)
-        counts = dict.fromkeys(METHODS, options.queries or queries)
+        counts = dict.fromkeys(METHODS, options.queries)
         counts["magic"] = min(counts["magic"], options.magic_queries)
         subsets = subsets if options.subsets is None else options.subsets
         print(f"\n{bench.workload.name}: {subsets} subsets\n")

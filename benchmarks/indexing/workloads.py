@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import nn, optim
 
+import pathkernel as pk
 from benchmarks import networks, workloads
 from benchmarks.data import cifar10n, cifar_images, idx_images
 from benchmarks.workloads import Workload
@@ -30,6 +31,10 @@ class Classifier(nn.Module):
         )
         self.network.bert.embeddings.requires_grad_(train_embeddings)
         self.train()
+
+    @property
+    def encoder(self):
+        return self.network.bert
 
     def forward(self, tokens):
         padding = (tokens == 0)[:, None, None, :] * -1e9
@@ -70,6 +75,15 @@ def short_resnet(data):
     """`resnet` on the first 2,560 images for 8 epochs."""
     job = workloads.resnet(cifar10n(data, "aggre_label", 2560), cifar_images(data, "test", 1000), epochs=8)
     return replace(job, name="short resnet")
+
+
+def index_of(workload, way, model, run):
+    """The index of the recorded `run`, or that of its final `model`: alone, or with the pretrained base."""
+    if way == "run":
+        return workload.load(run).index()
+    base = workload.network().encoder if way == "base" else None
+    data = workload.loader() if workload.dataset else workload.data
+    return pk.build_index(run.with_name(f"{way}.index"), model, workload.loss, data, base=base)
 
 
 SCORED = {

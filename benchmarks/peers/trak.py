@@ -65,11 +65,21 @@ def trials(workload, checkpoints, queries):
 
 def traker(workload, task, folder):
     """It projects to its default of 2,048 dimensions, or to half the number of examples where that is less."""
-    model, examples = workload.network(), len(workload.data[0])
+    model, examples = without_frozen(workload.network()), len(workload.data[0])
     size = sum(parameter.numel() for parameter in model.parameters())
     projector = KeptProjector(size, min(2048, examples // 2), 0, "rademacher", "cpu", torch.bfloat16)
     options = {"device": "cpu", "projector": projector, "use_half_precision": False, "logging_level": logging.ERROR}
     return TRAKer(model, task, examples, folder, **options)
+
+
+def without_frozen(model):
+    """TRAK takes the gradients of all parameters, so frozen ones become buffers."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.requires_grad:
+                delattr(module, name)
+                module.register_buffer(name, parameter.data)
+    return model
 
 
 def refit(peer, ridge):

@@ -16,7 +16,7 @@ _THIN = 16  # a two-sided sketch of a matrix with fewer rows or columns would wa
 _WHITENING_DAMPING = 0.1  # of a factor's mean eigenvalue
 # How far parameters are brought to one scale, from 0 for not at all to 1 for equal variances. An example leaves its mark
 # on layers with small gradients too: adaptive optimizers see to that, and the others train until it has.
-_EVENNESS = 0.75
+_EVENNESS = 0.5
 _FAINT = 1e-3  # of the mean variance of all weights; a parameter with less holds mostly rounding, and is not amplified
 
 
