@@ -159,7 +159,7 @@ def _recipe(
     start = None if base is None else base_weights(base, models)
     earlier = earlier_weights(checkpoints, models, most_models(models) - 1)
     if earlier:
-        route = Route("checkpoints", f"{len(earlier)} checkpoints and the final weights", earlier)
+        route = Route("checkpoints", f"{len(earlier)} checkpoint{'s' * (len(earlier) > 1)} and the final weights", earlier)
         return Recipe(identity.weights_digest(earlier), len(earlier), lambda: route)
     digest = "" if start is None else f"base {identity.weights_digest([start])}"
     return Recipe(digest, most_stand_ins(models), partial(stand_in, models, loss, corpus, start))

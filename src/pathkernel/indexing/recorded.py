@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
-from pathkernel.core.errors import PathKernelError
+from pathkernel.core.errors import PathKernelError, ReplayError
 from pathkernel.core.losses import Loss
 from pathkernel.indexing import identity
 from pathkernel.indexing.building import Build, Recipe, Route, follow
@@ -20,6 +20,7 @@ from pathkernel.indexing.passes import Passes
 from pathkernel.indexing.path import ModelPath, Weights, most_models
 from pathkernel.indexing.stand_in import line_from
 from pathkernel.indexing.stored import StoredCorpus
+from pathkernel.replay.replica import Replica
 from pathkernel.results.subject import Display
 from pathkernel.store.digests import digest_of
 from pathkernel.store.recording import Recording
@@ -27,19 +28,12 @@ from pathkernel.store.recording import Recording
 _LEAST_MODELS = 4
 
 
-def index_of_run(recording: Recording, model: nn.Module, loss: Loss, display: Display, memory: int) -> Index:
-    """Builds the run's index in its folder, or opens the one that is there.
-
-    Args:
-        recording: The run.
-        model: Its final model, in eval mode. It is copied.
-        loss: The loss that was recorded.
-        display: How reports show examples.
-        memory: The bytes to work in.
-    """
+def index_of_run(replica: Replica, display: Display, memory: int) -> Index:
+    """Builds the index of the replica's run in the run's folder, or opens the one that is there."""
+    recording, loss = replica.recording, replica.loss
     if not (recording.ids and recording.trained):
         raise PathKernelError("This run trained on no example. Call rec.loss, backward and step inside `with`.")
-    path = ModelPath(model, loss, recording.trained, memory)
+    path = ModelPath(_final_model(replica), loss, recording.trained, memory)
     losses, corpus = Passes(path, loss, "loss"), RecordedCorpus(recording)
     digest = identity.model_digest(path.flat)
     # A run that goes on, or is opened at an earlier step, has another model and so another index.
@@ -61,6 +55,16 @@ def index_of_run(recording: Recording, model: nn.Module, loss: Loss, display: Di
     if scratch is not None:
         weakref.finalize(index, shutil.rmtree, scratch, ignore_errors=True)
     return index
+
+
+def _final_model(replica: Replica) -> nn.Module:
+    """A run that was cut short ends between checkpoints. Where those steps cannot be replayed, the last one serves."""
+    with replica.working():
+        try:
+            replica.seek(replica.recording.steps)
+        except ReplayError:
+            replica.seek(max(replica.recording.checkpoints))
+        return replica.export()
 
 
 def _is_finished(folder: IndexFolder) -> bool:
