@@ -1,4 +1,4 @@
-"""How well the index, effects, contributions and their peers predict retraining (LDS), and what they cost, on one thread.
+"""How well the index, effects, contributions and their peers predict retraining (LDS), and what they cost.
 
 Retraining outcomes and scores are kept in the cache folder, so a run goes on where the last one stopped.
 Delete a file under CACHE/scores to measure it again. Peers are installed as benchmarks/requirements.txt says.

@@ -55,7 +55,9 @@ def batches(data):
 def gradients(model, function, batch, processor=None, modules=None):
     """For each layer, the gradients of `function(model, batch)` by example, as `processor` projects them."""
     processor = processor or GradientProcessor(include_bias=True)
-    collector = TraceCollector(model=model, processor=processor, target_modules=modules, device="cpu", dtype=torch.float32)
+    collector = TraceCollector(
+        model=model, processor=processor, target_modules=modules, device="cpu", dtype=torch.float32
+    )
     with collector:
         function(model, batch).sum().backward()
     model.zero_grad()

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file, save_model
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
@@ -79,7 +79,9 @@ def test_a_fine_tuned_model_is_drawn_back_to_its_base(job, tmp_path):
     train(model, job.data, epochs=2)
     start = {f"body.{name}": each for name, each in encoder.state_dict().items()}
     start |= {"head.weight": torch.zeros(10, 8), "head.bias": model.head.bias.data}
-    line = [{name: start[name].lerp(each, share) for name, each in model.state_dict().items()} for share in (1 / 3, 2 / 3)]
+    line = [
+        {name: start[name].lerp(each, share) for name, each in model.state_dict().items()} for share in (1 / 3, 2 / 3)
+    ]
     found = pk.build_index(tmp_path / "base", model, classify, job.data, base=encoder)
     expected = pk.build_index(tmp_path / "line", model, classify, job.data, checkpoints=line)
     assert found.source == "stand-in path"
@@ -144,6 +146,16 @@ def test_bad_checkpoints_are_refused_before_anything_is_written(job, message, tm
     with pytest.raises(pk.PathKernelError, match=message):
         pk.build_index(tmp_path / "index", job.model, classify, job.data, **BAD_PATHS[message](job))
     assert not (tmp_path / "index").exists()
+
+
+def test_a_reduced_loss_gives_the_same_index(job, index, tmp_path):
+    def mean(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    pk.build_index(tmp_path, job.model, mean, job.data, checkpoints=job.checkpoints)
+    again = pk.load_index(tmp_path, job.model, mean)
+    for queries in (job.test, rows(job.test, [0])):
+        assert relative_error(again.effects(queries).values, index.effects(queries).values) < 1e-3
 
 
 def by_first_pixels(samples):

@@ -14,8 +14,8 @@ from pathkernel.indexing.basis import SKETCH_SIDE, SKETCH_WIDTH, Basis, Block, G
 _MOST_RANK, _LEAST_RANK = 512, 32  # eigenvectors that are kept of a long side
 _THIN = 16  # a two-sided sketch of a matrix with fewer rows or columns would waste most of its entries
 _WHITENING_DAMPING = 0.1  # of a factor's mean eigenvalue
-# How far parameters are brought to one scale, from 0 for not at all to 1 for equal variances. An example leaves its mark
-# on layers with small gradients too: adaptive optimizers see to that, and the others train until it has.
+# How far parameters are brought to one scale, from 0 for not at all to 1 for equal variances. Examples leave their
+# mark on layers with small gradients too. This is how Adam scales them, and it served as well for plain SGD.
 _EVENNESS = 0.5
 _FAINT = 1e-3  # of the mean variance of all weights; a parameter with less holds mostly rounding, and is not amplified
 
@@ -122,7 +122,7 @@ def _side(factor: Factor, gain: float) -> tuple[Tensor, Side]:
 
 def _leading_counts(products: dict[str, Tensor], dimensions: int) -> dict[str, Tensor]:
     """For each parameter, how many directions each row of its ``products`` has among the largest of all."""
-    candidates = [each.flatten().topk(min(dimensions, each.numel())).values for each in products.values()]
+    candidates = [each.flatten().topk(min(dimensions + 1, each.numel())).values for each in products.values()]
     ranked = torch.cat(candidates).sort(descending=True).values
     if sum(each.numel() for each in products.values()) <= dimensions:
         threshold = -1.0

@@ -12,6 +12,7 @@ from pathkernel.core.errors import PathKernelError
 from pathkernel.core.losses import Loss
 from pathkernel.core.memory import Size, memory_budget
 from pathkernel.core.models import FlatModel, unwrap
+from pathkernel.core.reductions import unreduced
 from pathkernel.core.torch_private import is_loss
 from pathkernel.indexing import identity
 from pathkernel.indexing.building import Build, Recipe, Route, follow
@@ -52,6 +53,7 @@ def build_index(
         path: A new or empty folder.
         model: The trained model, which is left untouched. The parameters that require gradients count as trained.
         loss: ``loss(model, batch)`` gives one loss for each example, ``(B,)``, or for each token, ``(B, tokens)``.
+            A loss that torch has reduced to its mean serves too.
         data: The training data: a DataLoader, a Dataset or a batch. Ids are positions in it, however a loader shuffles.
         checkpoints: Models from during the training, earliest first: modules, state dicts or their files. About one
             for each epoch is best.
@@ -77,7 +79,7 @@ def build_index(
         ...     pk.build_index(folder, model, loss, (x, y)).effects((x[:2], y[:2])).values.shape
         torch.Size([2, 50])
     """
-    model = _checked(model, loss)
+    model, loss = _prepared(model, loss)
     folder = _folder(path)
     models = ModelPath(model, loss, trained_names(model), memory_budget(memory, FlatModel(model).device))
     losses = Passes(models, loss, "loss")
@@ -120,7 +122,7 @@ def load_index(
     Examples:
         >>> pk.load_index("shoes.index", model, loss).top(queries, 5)  # doctest: +SKIP
     """
-    model = _checked(model, loss)
+    model, loss = _prepared(model, loss)
     folder = _folder(path)
     manifest = folder.read_manifest()
     if not manifest.complete:
@@ -141,12 +143,12 @@ def load_index(
     return Index(folder, manifest, models, losses, corpus, Display(render, classes))
 
 
-def _checked(model: nn.Module, loss: Loss) -> nn.Module:
+def _prepared(model: nn.Module, loss: Loss) -> tuple[nn.Module, Loss]:
     if not isinstance(model, nn.Module):
         raise PathKernelError(f"The model must be a torch.nn.Module, but got {type(model).__name__}.")
     if not callable(loss) or (isinstance(loss, nn.Module) and is_loss(loss)):
         raise PathKernelError("The loss must be a function loss(model, batch), which gives one loss for each example.")
-    return unwrap(model)
+    return unwrap(model), unreduced(loss)
 
 
 def _folder(path: str | os.PathLike[str]) -> IndexFolder:
@@ -159,7 +161,9 @@ def _recipe(
     start = None if base is None else base_weights(base, models)
     earlier = earlier_weights(checkpoints, models, most_models(models) - 1)
     if earlier:
-        route = Route("checkpoints", f"{len(earlier)} checkpoint{'s' * (len(earlier) > 1)} and the final weights", earlier)
+        route = Route(
+            "checkpoints", f"{len(earlier)} checkpoint{'s' * (len(earlier) > 1)} and the final weights", earlier
+        )
         return Recipe(identity.weights_digest(earlier), len(earlier), lambda: route)
     digest = "" if start is None else f"base {identity.weights_digest([start])}"
     return Recipe(digest, most_stand_ins(models), partial(stand_in, models, loss, corpus, start))

@@ -9,7 +9,6 @@ from pathlib import Path
 from torch import nn
 
 from pathkernel.core.errors import PathKernelError, ReplayError
-from pathkernel.core.losses import Loss
 from pathkernel.indexing import identity
 from pathkernel.indexing.building import Build, Recipe, Route, follow
 from pathkernel.indexing.checkpoints import differences
@@ -33,6 +32,7 @@ def index_of_run(replica: Replica, display: Display, memory: int) -> Index:
     recording, loss = replica.recording, replica.loss
     if not (recording.ids and recording.trained):
         raise PathKernelError("This run trained on no example. Call rec.loss, backward and step inside `with`.")
+    recording.check_views()
     path = ModelPath(_final_model(replica), loss, recording.trained, memory)
     losses, corpus = Passes(path, loss, "loss"), RecordedCorpus(recording)
     digest = identity.model_digest(path.flat)

@@ -105,6 +105,7 @@ def _lanczos_roots(losses: Tensor, logits: Sequence[Tensor], generator: torch.Ge
             overlaps = basis @ image
             projected[step, : step + 1] = overlaps.cpu()
             rest = image - overlaps @ basis
+            rest -= (basis @ rest) @ basis  # once is not enough where eigenvalues lie close
             if step + 1 == _LANCZOS_STEPS or not rest.norm() > 1e-3 * image.norm():
                 break
             basis = torch.cat([basis, (rest / rest.norm())[None]])
