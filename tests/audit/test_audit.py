@@ -1,5 +1,6 @@
 import json
 import pickle
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,10 +12,10 @@ from sklearn.metrics import average_precision_score, f1_score
 from torch import nn
 
 import pathkernel as pk
-from pathkernel.audit import outputs as audit_outputs
-from pathkernel.audit.neighbours import largest
-from pathkernel.audit.scores import mistake_rates, outvoted_count
+from pathkernel.audit import passes
+from pathkernel.audit.models import audit_models
 from pathkernel.core.batches import take
+from pathkernel.results.audit import Audit
 from tests.models import Apply
 from tests.training import Job
 
@@ -164,8 +165,82 @@ def test_few_of_a_weak_models_own_errors_are_flagged(tmp_path):
     labels = torch.randint(8, (2000,))
     inputs = 1.6 * F.one_hot(labels) + torch.randn(2000, 8)
     audit = recorded(tmp_path, network(8), cross_entropy, (inputs, labels), size=2000, epochs=4).audit()
-    assert (audit.suggested != audit.label).mean() > 0.3
-    assert audit.flagged.mean() < 0.05
+    assert audit.summary.accuracy < 0.7
+    assert audit.flagged.mean() < 0.02
+
+
+@pytest.mark.parametrize(("weight", "rate"), [(1, 1e-5), (9, 1e-2)], ids=["hardly trained", "weighted"])
+def test_a_short_or_weighted_training_is_no_reason_to_flag(tmp_path, weight, rate):
+    labels = (torch.rand(SIZE) < 0.15).long()
+    inputs = 1.5 * F.one_hot(labels, 8) + torch.randn(SIZE, 8)
+    loss = partial(cross_entropy, weight=torch.tensor([1.0, weight]))
+    assert recorded(tmp_path, network(2), loss, (inputs, labels), epochs=2, rate=rate).audit().flagged.mean() <= 0.02
+
+
+def test_memorised_random_labels_cannot_be_judged(tmp_path):
+    data = torch.randn(200, 8), torch.randint(2, (200,))
+    audit = recorded(tmp_path, network(2), cross_entropy, data, size=200, epochs=40).audit()
+    assert "cannot judge" in repr(audit)
+    assert (audit.summary.expected, audit.flagged.sum()) == (None, 0)
+    assert list(audit.suggested) == list(audit.label)
+
+
+@pytest.mark.parametrize("liked", [True, False], ids=["clicks", "ratings"])
+def test_a_recommenders_label_is_not_its_item(tmp_path, liked):
+    users, items = torch.randint(30, (2, SIZE))
+    labels = (users % 2 == items % 2).float() if liked else 1 + (users % 3) + torch.rand(SIZE)
+    model = Apply(lambda m, pair: (m.u(pair[0]) * m.i(pair[1])).sum(1), u=nn.Embedding(30, 4), i=nn.Embedding(30, 4))
+    compare = F.binary_cross_entropy_with_logits if liked else F.l1_loss
+
+    def loss(model, batch):
+        return compare(model(batch[:2]), batch[2], reduction="none")
+
+    assert list(recorded(tmp_path, model, loss, (users, items, labels), epochs=2).audit().label) == labels.tolist()
+
+
+def test_a_ranking_loss_has_no_label(tmp_path):
+    model = Apply(lambda m, pair: (m.u(pair[0]) * m.i(pair[1])).sum(1), u=nn.Embedding(30, 4), i=nn.Embedding(30, 4))
+
+    def loss(model, batch):
+        return F.softplus(model(batch[::2]) - model(batch[:2]))
+
+    assert recorded(tmp_path, model, loss, tuple(torch.randint(30, (3, SIZE))), epochs=1).audit().label.isna().all()
+
+
+def test_a_default_of_float64_changes_no_flag(tmp_path):
+    inputs, _, labels = blobs(3)
+    run = recorded(tmp_path, network(3).double(), cross_entropy, (inputs.double(), labels))
+    expected = run.audit()
+    torch.set_default_dtype(torch.float64)
+    try:
+        found = run.audit()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert list(found.flagged) == list(expected.flagged)
+
+
+def test_a_large_models_batches_are_cut_to_the_budget(tmp_path):
+    sizes = []
+    model = nn.Sequential(nn.Embedding(2000, 4), nn.Linear(4, 2000))
+
+    def loss(model, tokens):
+        sizes.append(len(tokens))
+        return F.cross_entropy(model(tokens).mT, tokens, reduction="none")
+
+    run = recorded(tmp_path, model, loss, torch.randint(2000, (64, 50)), size=64, epochs=1)
+    sizes.clear()
+    run.audit(memory="8MB")  # the logits of a batch take 26 MB
+    assert max(sizes) <= 5
+
+
+@pytest.mark.parametrize("values", [False, True], ids=["classes", "losses"])
+def test_the_final_model_alone_is_enough(tmp_path, values):
+    inputs, _, labels = line(4) if values else blobs(3)
+    loss = OTHER_LOSSES["singular at constant outputs"][1] if values else cross_entropy
+    run = recorded(tmp_path, network(4), loss, (inputs, labels), epochs=20)
+    model = run.model().train()
+    assert f1_score(WRONG, audit_models(run.subject, loss, [model], memory=10**9).flagged) > 0.85
+    assert model.training
 
 
 def test_a_duplicate_with_another_label_is_the_first_evidence(tmp_path):
@@ -220,13 +295,16 @@ OTHER_LOSSES = {
 
 
 @pytest.mark.parametrize("name", OTHER_LOSSES)
-def test_any_other_loss_is_ranked_without_a_suggestion(tmp_path, name):
+def test_wrong_values_are_found_under_any_other_loss(tmp_path, name):
     outputs, loss = OTHER_LOSSES[name]
-    inputs, _, values = line(4)
+    inputs, true, values = line(4)
     audit = recorded(tmp_path, network(outputs), loss, (inputs, values), epochs=20).audit()
     assert average_precision_score(WRONG, audit.score) > 0.95
     assert f1_score(WRONG, audit.flagged) > 0.8
-    assert audit.suggested.isna().all()
+    if name == "singular at constant outputs":
+        assert audit.suggested.isna().all()
+    else:
+        assert (audit.suggested - true.numpy()).abs().mean() < 0.3
 
 
 @pytest.mark.parametrize("epochs", [1, 20])
@@ -267,43 +345,26 @@ def pooling():
 
 
 @pytest.mark.parametrize(
-    ("build", "loss", "shape", "passes"),
+    ("build", "loss", "shape", "largest"),
     [
-        (lambda: network(3), cross_entropy, (8,), (8, False)),
-        (lambda: network(3), centred, (8,), (1, False)),
-        (pooling, cross_entropy, (2, 2, 2), (8, True)),
+        (lambda: network(3), cross_entropy, (8,), SIZE),
+        (lambda: network(3), centred, (8,), 64),
+        (pooling, cross_entropy, (2, 2, 2), SIZE),
     ],
 )
-def test_joining_and_rearranging_batches_changes_no_score(tmp_path, monkeypatch, build, loss, shape, passes):
+def test_joining_and_rearranging_batches_changes_no_score(tmp_path, monkeypatch, build, loss, shape, largest):
     inputs, _, labels = blobs(3)
-    run = recorded(tmp_path, build().double(), loss, (inputs.view(-1, *shape).double(), labels))
-    chosen, choose = [], audit_outputs.passes_for
-    monkeypatch.setattr(audit_outputs, "passes_for", lambda *given: chosen.append(choose(*given)) or chosen[0])
+    sizes = []
+
+    def watched(model, batch):
+        sizes.append(len(batch[1]))
+        return loss(model, batch)
+
+    run = recorded(tmp_path, build().double(), watched, (inputs.view(-1, *shape).double(), labels))
     found = run.audit()
-    assert chosen == [passes]
-    monkeypatch.setattr(audit_outputs, "passes_for", lambda *_: (1, False))
+    assert max(sizes) == largest
+    monkeypatch.setattr(passes, "can_split", lambda *_: False)
     pd.testing.assert_frame_equal(found, run.audit())
-
-
-@pytest.mark.parametrize("width", [12, 1003])
-@pytest.mark.parametrize(
-    "spoil", [torch.clone, torch.zeros_like, lambda x: x.round(decimals=1), lambda x: x.where(x < 3, torch.nan)]
-)
-def test_the_largest_values_are_those_of_topk(width, spoil):
-    values = spoil(torch.randn(40, width))
-    columns = largest(values, 10)
-    torch.testing.assert_close(values.gather(1, columns), values.topk(10).values, rtol=0, atol=0, equal_nan=True)
-    assert all(len(set(row)) == 10 for row in columns.tolist())
-
-
-def test_mistake_rates_pool_uniform_noise_and_keep_pairs_apart():
-    generator = np.random.default_rng(0)
-    uniform = 0.9 * np.eye(10) + 0.01
-    paired = 0.9 * np.eye(10) + 0.1 * np.roll(np.eye(10), 1, axis=1)
-    wrong = ~np.eye(10, dtype=bool)
-    found = [mistake_rates(torch.tensor(generator.multinomial(300, rates))).numpy() for rates in (uniform, paired)]
-    np.testing.assert_allclose(found[0][wrong], 0.01, rtol=0.4)
-    np.testing.assert_allclose(found[1], paired, atol=0.05)
 
 
 @pytest.fixture
@@ -314,15 +375,22 @@ def audit(tmp_path):
 
 
 def test_an_audit_reads_well_and_works_as_a_dataframe(audit):
-    summary, _, _, _, first, *_ = repr(audit).splitlines()
-    assert summary.startswith(f"{audit.flagged.sum()} of 600 labels")
+    headline, _, _, _, _, first, *_ = repr(audit).splitlines()
+    assert headline.startswith(f"About {audit.probability.sum():.0f} of 600 labels")
     assert int(first.split()[0]) == audit.score.idxmax()
     assert type(audit[audit.flagged]) is pd.DataFrame
-    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(audit)), pd.DataFrame(audit))
     del audit["score"]
     assert "600 rows" in repr(audit)
     with pytest.raises(pk.PathKernelError, match="lost rows or columns"):
         audit.report("unwritten.html")
+
+
+def test_an_audit_can_be_saved_and_pickled(audit, tmp_path):
+    for twin in (pk.load_result(audit.save(tmp_path / "audit.safetensors")), pickle.loads(pickle.dumps(audit))):
+        assert type(twin) is Audit
+        assert twin.summary == audit.summary
+        pd.testing.assert_frame_equal(twin, audit)
+        assert "text 599" in twin.report(tmp_path / "twin.html").read_text("utf-8")
 
 
 def test_the_report_shows_each_example_beside_its_own_findings(audit, tmp_path):
@@ -330,7 +398,7 @@ def test_the_report_shows_each_example_beside_its_own_findings(audit, tmp_path):
     data = json.loads(page.partition('type="application/json">')[2].partition("</script>")[0])
     ranked = audit.top(SIZE)
     assert data["ids"] == [str(id_) for id_ in ranked.index]
-    assert data["texts"] == [[f"text {id_}"] for id_ in ranked.index]
+    assert data["cells"] == [[f"text {id_}"] for id_ in ranked.index]
     assert data["labels"] == [NAMES[label] for label in ranked.label]
     assert [tuple(ranked.index[rows]) for rows in data["evidence"]] == list(ranked.evidence)
 
@@ -353,13 +421,6 @@ def test_a_small_clean_set_is_hardly_flagged(tmp_path):
     assert np.mean([small_audit(tmp_path, seed, 0).flagged for seed in range(3)]) <= 0.01
 
 
-@pytest.mark.parametrize(("size", "outvoted"), [(3, 0), (30, 3)])
-def test_a_class_too_small_to_fill_a_neighbourhood_is_not_outvoted(size, outvoted):
-    labels = (torch.arange(100) < size).long()
-    votes = F.one_hot(labels.index_fill(0, torch.arange(3), 0), 2).float()
-    assert outvoted_count(votes, labels, F.one_hot(labels).bool()) == outvoted
-
-
 def test_the_disk_budget_does_not_change_the_audit(tmp_path):
     job = Job(examples=60, batch=6, epochs=6)
     roomy, tight = (job.record(tmp_path / str(disk), disk=disk).audit() for disk in (None, 1))
@@ -375,4 +436,5 @@ def test_a_model_written_for_one_example_is_not_given_several(tmp_path):
             rec.loss((x[row : row + 1], labels[row : row + 1]), ids=[row]).mean().backward()
             optimizer.step()
     audit = pk.load(tmp_path, model, cross_entropy).audit()
-    assert (audit.suggested == true[:60].numpy())[WRONG[:60].numpy()].sum() >= 2  # of three
+    assert (audit.suggested == true[:60].numpy()).mean() > 0.95
+    assert WRONG[audit.score.idxmax()]

@@ -53,7 +53,7 @@ def test_audit_finds_wrong_labels_under_their_spreadsheet_rows(tmp_path):
     assert "Classification of 'tier'" in printed
     assert "identifiers (--keep uses one): customer_id" in printed
     found = pd.read_csv(tmp_path / "out/audit.csv")
-    assert list(found) == ["row", "label", "suggested", "score", "flagged", *table]
+    assert list(found) == ["row", "label", "suggested", "score", "flagged", "probability", "issue", *table]
     assert found["customer_id"].tolist() == table["customer_id"][found["row"] - 3].tolist()
     assert found["city"].tolist() == table["city"][found["row"] - 3].tolist()
     assert (found["row"][:50] - 3).isin(wrong).sum() >= 45
@@ -81,9 +81,9 @@ def odd_text(tmp_path_factory):
 def test_users_text_is_no_formula_in_the_csv_and_no_code_in_the_terminal(odd_text):
     folder, outcome = odd_text
     header, *rows = csv.reader(io.StringIO((folder / "out/audit.csv").read_text("utf-8-sig")))
-    assert header[5:] == ["'=text", "label (original)", "score (original)"]
-    assert {f"'{formula}" for formula in FORMULAS} <= {row[5] for row in rows}
-    assert {cell for row in rows for cell in (*row[1:3], *row[6:])} == {
+    assert header[7:] == ["'=text", "label (original)", "score (original)"]
+    assert {f"'{formula}" for formula in FORMULAS} <= {row[7] for row in rows}
+    assert {cell for row in rows for cell in (*row[1:3], *row[8:])} == {
         "'=happy()",
         "<b>upset</b>\x1b[31m[bold]",
         "-1.5",

@@ -1,55 +1,70 @@
-"""What the recording itself says about each example. Nothing here runs a model."""
+"""What a recording says about each example's loss. Nothing here runs a model."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Self
 
+import numpy as np
+import pandas as pd
 import torch
-from torch import Tensor
 
 from pathkernel.core.errors import PathKernelError
-from pathkernel.report.views import labels_in
-from pathkernel.store.first_views import FirstViews
 from pathkernel.store.recording import Recording
 
-
-def stated_labels(views: FirstViews) -> list[Any]:
-    """Each example's label as its batch states it, or None."""
-    stated = [label for batch, size in views for label in labels_in(batch, size)]
-    return [stated[row] for row in views.rows.tolist()]
+WINDOW = 501
+"""Visits whose median loss stands for their time in training."""
 
 
 @dataclass(frozen=True)
 class Visits:
-    """Each time that an example was trained on, in order: its column among the ids, the step, and its loss."""
+    """Each time that an example's loss was taken, in order: its position among the ids, the step, and the loss.
 
-    columns: Tensor
-    steps: Tensor
-    losses: Tensor
+    ``mixed`` says that some of the losses were those of mixtures of examples.
+    """
 
-    @staticmethod
-    def of(recording: Recording) -> "Visits":
-        passes = [
-            (step, forward.ids, forward.losses)
-            for step in range(recording.steps)
-            for forward in recording.forwards(step)
-            if forward.ids is not None
-        ]
-        steps, ids, losses = zip(*passes, strict=True)
-        values = torch.cat(losses).double()
-        finite = values.isfinite()  # others are from steps that GradScaler skipped, or losses that the loop masked
-        if not finite.any():
-            raise PathKernelError("No recorded loss is finite, so there is nothing to audit. Check the data for NaN.")
-        times = torch.tensor(steps).repeat_interleave(torch.tensor(list(map(len, ids))))
-        return Visits(recording.columns(chain.from_iterable(ids))[finite], times[finite], values[finite])
+    columns: np.ndarray
+    steps: np.ndarray
+    losses: np.ndarray
+    mixed: bool = False
 
-    def learning_points(self, stored: list[int], count: int) -> dict[int, float]:
-        """Steps among ``stored`` that are evenly spaced in cumulative loss, each with a weight. They add up to 1.
+    @classmethod
+    def finite(cls, columns: np.ndarray, steps: np.ndarray, losses: np.ndarray) -> Self:
+        """Without the steps that GradScaler skipped, and the losses that the loop masked."""
+        kept = np.isfinite(losses)
+        if not kept.any():
+            raise PathKernelError("No loss is finite, so there is nothing to audit. Check the data for NaN.")
+        return cls(columns[kept], steps[kept], losses[kept])
 
-        A long tail of training at a loss near zero, in which wrong labels are memorised, then counts for little.
+    @classmethod
+    def of(cls, recording: Recording) -> Self:
+        steps, ids, losses, mixed = [], [], [], False
+        for step in range(recording.steps):
+            for forward in recording.forwards(step):
+                if forward.ids is not None:
+                    steps.append(np.full(len(forward.ids), step))
+                    ids.append(forward.ids)
+                    losses.append(forward.losses)
+                    mixed |= forward.mixture is not None
+        columns = recording.columns(chain.from_iterable(ids)).numpy()
+        visits = cls.finite(columns, np.concatenate(steps), torch.cat(losses).double().numpy())
+        return replace(visits, mixed=mixed)
+
+    def steps_at(self, shares: list[float]) -> np.ndarray:
+        """The steps after which those ``shares`` of all loss had been met.
+
+        By this clock, a long tail of training at a loss near zero, in which wrong labels are memorised, is short.
         """
-        total = (self.losses - self.losses.min()).cumsum(0)
-        targets = self.steps[torch.searchsorted(total, total[-1] * (torch.arange(count) + 0.5) / count)] + 1
-        nearest = Counter(min(stored, key=lambda step: abs(step - target)) for target in targets.tolist())
-        return {step: times / count for step, times in nearest.items()}
+        total = np.cumsum(self.losses - self.losses.min())
+        return self.steps[np.searchsorted(total, total[-1] * np.array(shares))] + 1
+
+    def relative_sizes(self, count: int) -> np.ndarray:
+        """For each of ``count`` examples, how high its losses were for their time.
+
+        The root of a loss's excess over the smallest is like the size of a residual. Each is divided by the median of
+        its time, so that all epochs count alike.
+        """
+        roots = np.sqrt(self.losses - self.losses.min())
+        typical = pd.Series(roots).rolling(WINDOW, min_periods=1, center=True).median().to_numpy()
+        # A model that fits to rounding error would otherwise have its rounding errors ranked.
+        relative = roots / (typical + 1e-3 * roots.mean() + 1e-300)
+        return np.bincount(self.columns, relative, count) / np.maximum(np.bincount(self.columns, minlength=count), 1)

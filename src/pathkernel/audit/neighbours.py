@@ -1,42 +1,70 @@
-"""Exact nearest neighbours by dot product."""
+"""Nearest neighbours by Euclidean distance."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_AT_ONCE = 2**20  # similarities; more would leave the cache before they are ranked
-_GROUP = 16
+from pathkernel.core.memory import SHARED_CACHE, how_many
+
+EVIDENCE = 3
+LEAST_EVIDENCED = 100
+"""The most doubtful examples get evidence, flagged or not."""
+MOST_CANDIDATES = 10_000
+LEAF = 4000
+"""Points that are all compared with each other."""
 
 
-def nearest(features: Tensor, rows: Tensor, candidates: Tensor, count: int) -> Tensor:
-    """For each of ``rows``, the ``count`` most similar among ``candidates``, other than itself."""
-    if count < 1:
-        return candidates.new_empty(len(rows), 0)
-    others, found = features.index_select(0, candidates).T.contiguous(), []
-    place = torch.full((len(features),), -1).index_put_((candidates,), torch.arange(len(candidates)))
-    room = features.new_empty(max(64, _AT_ONCE // len(candidates)), len(candidates))
-    for block in rows.split(len(room)):
-        similarity = torch.mm(features.index_select(0, block), others, out=room[: len(block)])
-        among = (place[block] >= 0).nonzero()[:, 0]
-        similarity[among, place[block[among]]] = -torch.inf
-        found.append(largest(similarity, count))
-    return candidates[torch.cat(found)]
+def nearest(points: Tensor, rows: np.ndarray, candidates: np.ndarray, count: int) -> np.ndarray:
+    """For each of ``rows``, the ``count`` nearest among ``candidates``, other than itself. Both are sorted."""
+    others = points[candidates].float()
+    centre = others.mean(0)
+    others = others - centre
+    halves = -0.5 * others.square().sum(1)
+    step = how_many(4 * len(candidates), SHARED_CACHE // 8)
+    found = []
+    for start in range(0, len(rows), step):
+        block = rows[start : start + step]
+        closeness = torch.addmm(halves, points[block].float() - centre, others.T)
+        _, inside, places = np.intersect1d(block, candidates, assume_unique=True, return_indices=True)
+        closeness[inside, places] = -torch.inf
+        found.append(closeness.topk(count).indices.numpy())
+    return candidates[np.concatenate(found)]
 
 
-def largest(values: Tensor, count: int) -> Tensor:
-    """``values.topk(count).indices``, which is slow on long rows.
+def neighbourhoods(points: Tensor, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each point's ``count`` nearest others, and the distances to them, each (N, ``count``).
 
-    Split a row into groups. At least ``count`` values reach the ``count``-th highest of the groups' peaks, and seldom
-    many more, so only those are sorted.
+    Over `LEAF` points are first split at the medians of random directions. That makes the cost linear, and misses the
+    neighbours that lie across a split.
     """
-    (height, width), groups = values.shape, values.shape[1] // _GROUP
-    if groups < 4 * count:
-        return values.topk(count).indices
-    peaks = values[:, : groups * _GROUP].unflatten(1, (_GROUP, groups)).amax(1).numpy()
-    bar = np.partition(peaks, -count)[:, -count, None]
-    rows, columns = np.divmod(np.flatnonzero(values.numpy() >= bar), width)
-    sizes = np.bincount(rows, minlength=height)
-    if sizes.min() < count or len(rows) > values.numel() // _GROUP:  # NaN, or many ties
-        return values.topk(count).indices
-    order = np.lexsort((-values.numpy()[rows, columns], rows))
-    return torch.from_numpy(columns[order[(sizes.cumsum() - sizes)[:, None] + np.arange(count)]])
+    random = np.random.default_rng(seed)
+    found = np.empty((len(points), count), int)
+    waiting = [np.arange(len(points))]
+    while waiting:
+        rows = waiting.pop()
+        if len(rows) <= LEAF:
+            found[rows] = nearest(points, rows, rows, count)
+            continue
+        first, second = points[random.choice(rows, 2, replace=False)]
+        order = (points[rows] @ (first - second)).argsort().numpy()
+        waiting += [np.sort(half) for half in np.array_split(rows[order], 2)]
+    distances = torch.stack([(points - points[column]).norm(dim=1) for column in found.T], 1)
+    return found, distances.numpy()
+
+
+def contradicting(
+    points: Tensor, doubts: np.ndarray, flagged: np.ndarray, labels: np.ndarray, suggested: np.ndarray
+) -> dict[int, list[int]]:
+    """For each doubtful example, the nearest unflagged ones that have its ``suggested`` class as their label."""
+    wanted = flagged.copy()
+    wanted[np.argsort(-doubts, kind="stable")[:LEAST_EVIDENCED]] = True
+    evidence: dict[int, list[int]] = {}
+    for group in np.unique(suggested[wanted]):
+        rows = np.flatnonzero(wanted & (suggested == group))
+        candidates = np.flatnonzero(~flagged & (labels == group))
+        candidates = candidates[:: 1 + len(candidates) // MOST_CANDIDATES]
+        count = min(EVIDENCE, len(candidates) - int(np.isin(rows, candidates).any()))
+        if count < 1:
+            continue
+        evidence |= zip(rows.tolist(), nearest(points, rows, candidates, count).tolist(), strict=True)
+    return evidence

@@ -1,55 +1,111 @@
 """``pathkernel audit``."""
 
+import dataclasses
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from pathkernel.cli.data import AUDIT_COLUMNS, in_words, read_labelled
-from pathkernel.cli.models import describe, facts_about, train
+from pathkernel.audit.verdict import Verdict
+from pathkernel.cli.apply import review_source
+from pathkernel.cli.flaws import Flaws, find_flaws
+from pathkernel.cli.models import describe, facts_about, kept_columns, read_training
 from pathkernel.cli.options import Task, Training
 from pathkernel.cli.outputs import csv_text, rounded, write_csv
 from pathkernel.cli.terminal import Result, table
 from pathkernel.report import Doubts, write_audit
-from pathkernel.report.words import audit_finding
+from pathkernel.sklearn.base import seed_from
+from pathkernel.sklearn.copies import Layout
+from pathkernel.sklearn.labels import BY_LEFT_OUT, judge_rows
 from pathkernel.sklearn.storage import new_folder
-from pathkernel.tabular.files import as_text
+from pathkernel.tabular.cells import as_text
+from pathkernel.tabular.dataset import Dataset, Viewer, in_words
+from pathkernel.tabular.features import Features
+from pathkernel.tabular.reading import read_new
 from pathkernel.tabular.style import Style
+from pathkernel.tabular.tables import as_table, check_size
 
 LISTED = 5
+LISTED_CLASSES = 8
 
 
-def audit(path: Path, out: Path, training: Training, style: Style) -> Result:
+def audit(path: Path, out: Path, training: Training, style: Style, *, test: Path | None = None) -> Result:
     with new_folder(out) as draft:
-        data = read_labelled(path, training, style)
-        model = train(data, training, calibrate=False)  # the shortest training memorises the fewest wrong labels
-        found, rows, facts = model.audit(), data.rows, facts_about(model, data)
-        labels, suggested = np.asarray(rows.labels), found["suggested"].to_numpy()
-        if data.task == Task.REGRESSION:
-            suggested = np.array(rounded(suggested, 100 * labels.std()))
-        scores, flagged = np.array(rounded(found["score"], 100)), found["flagged"].to_numpy()
-        order = np.argsort(-found["score"].to_numpy(), kind="stable")
-        columns = zip(AUDIT_COLUMNS, (rows.names, labels, suggested, scores, flagged), strict=True)
-        results = {name: np.asarray(column)[order].tolist() for name, column in columns}
-        write_csv(draft / "audit.csv", csv_text(results, rows.cells.iloc[order]))
-        evidence = [[rows.names[other] for other in others] for others in found["evidence"]]
-        doubts, show = Doubts(rows.names, scores, flagged, labels, suggested, evidence), rows.viewer(model.columns_)
-        title = f"Labels worth checking in {path.resolve().name}"
-        write_audit(draft / "report.html", doubts, show, id_name="row", title=title, notes=describe(facts))
-    listed = [
-        [
-            rows.names[row],
-            *map(as_text, (labels[row], suggested[row])),
-            "yes" if flagged[row] else "no",
-            in_words(show(row)),
-        ]
-        for row in order[:LISTED]
-    ]
+        data = read_training(path, training, style, all_splits=True)
+        rows, labels, seed = data.rows, np.asarray(data.rows.labels), seed_from(training.seed)
+        columns = as_table(data.table)
+        check_size(*columns.shape)
+        features = Features.fit(columns, keep=kept_columns(data, training), encoder=training.encoder, seed=seed)
+        tested = None
+        if test is not None:
+            tested = read_new(test, features.kinds, target=None, classes=None, style=style, fallback=data.style)
+        layout = Layout(features(columns), features)
+        found = judge_rows(layout, labels, seed)
+        flaws = find_flaws(data, layout, tested)
+
+        results = results_of(data, found, flaws)
+        order = np.argsort(-found.log_odds, kind="stable")
+        ranked = {name: [column[row] for row in order] for name, column in results.items()}
+        write_csv(draft / "audit.csv", csv_text(ranked, rows.cells.iloc[order]))
+
+        facts = facts_about(path, data, training, features.kinds, features.ignored)
+        summary, show = found.summary, rows.viewer(features.kinds)
+        headline = summary.headline(int(found.flagged.sum()))
+        probability = None if summary.cannot_judge else found.probabilities
+        evidence = found.evidence_among(rows.names)
+        write_audit(
+            draft / "report.html",
+            Doubts(rows.names, results["score"], found.flagged, labels, results["suggested"], evidence, probability),
+            show,
+            id_name="row",
+            title=f"Labels worth checking in {facts['source']}",
+            finding=headline,
+            findings=[*flaws.findings(), *summary.findings()],
+            classes=facts["classes"],
+            source=review_source(path, data, features.kinds, training, style),
+            notes=[*describe(facts), BY_LEFT_OUT],
+        )
+    written = {"csv": str(out / "audit.csv"), "report": str(out / "report.html")}
+    counts = {"flagged": int(found.flagged.sum()), "labels": dataclasses.asdict(summary)}
+    header, *classes = summary.class_table()
     return Result(
-        facts | {"flagged": int(flagged.sum()), "csv": str(out / "audit.csv"), "report": str(out / "report.html")},
+        facts | counts | dataclasses.asdict(flaws) | written,
         [
             *describe(facts),
-            audit_finding(int(flagged.sum()), len(flagged)),
-            table(["row", "label", "suggested", "flagged", "example"], listed),
-            f"Wrote {out / 'audit.csv'} and {out / 'report.html'}.",
+            *summary.predictability(),
+            *([table(header, classes[:LISTED_CLASSES])] if classes else []),
+            headline,
+            *([] if summary.cannot_judge else [most_doubtful(ranked, order, show)]),
+            *(finding.text for finding in flaws.findings()),
+            f"Wrote {written['csv']} and {written['report']}. Open the page to review the rows.",
         ],
     )
+
+
+def results_of(data: Dataset, found: Verdict, flaws: Flaws) -> dict[str, list[Any]]:
+    """The columns of audit.csv, in the order of the rows."""
+    names, labels = data.rows.names, np.asarray(data.rows.labels)
+    suggested = found.suggested.tolist()
+    if data.task == Task.REGRESSION:
+        suggested = rounded(suggested, 100 * labels.std())
+    issues = flaws.by_row()
+    return {
+        "row": names,
+        "label": labels.tolist(),
+        "suggested": suggested,
+        "score": rounded(found.log_odds),
+        "flagged": found.flagged.tolist(),
+        "probability": [""] * len(names) if found.summary.cannot_judge else rounded(found.probabilities, 100),
+        "issue": ["; ".join(issues.get(name, ())) for name in names],
+    }
+
+
+def most_doubtful(ranked: dict[str, list[Any]], order: np.ndarray, show: Viewer) -> Any:
+    listed = []
+    for place, row in enumerate(order[:LISTED]):
+        label, suggested = (as_text(ranked[name][place]) for name in ("label", "suggested"))
+        chance = min(ranked["probability"][place], 0.99)
+        flagged = "yes" if ranked["flagged"][place] else "no"
+        example = in_words(show(row)) or ranked["row"][place]
+        listed.append([ranked["row"][place], label, suggested, f"{chance:.0%}", flagged, example])
+    return table(["row", "label", "suggested", "wrong", "flagged", "example"], listed)

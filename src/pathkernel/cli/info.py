@@ -5,7 +5,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 import pathkernel as pk
-from pathkernel.cli.models import SOURCE, describe, read_source
+from pathkernel.cli.models import SOURCE, describe, read_source, report_quality
 from pathkernel.cli.terminal import Result
 from pathkernel.sklearn.storage import RUN, reading
 
@@ -15,7 +15,7 @@ def info(folder: Path) -> Result:
     with reading(folder):
         run = pk.describe(folder / RUN if holds_run else folder)
         model = read_source(folder)["facts"] if (folder / SOURCE).exists() else None
-        lines = [] if model is None else describe(model)
+        lines = [] if model is None else [*describe(model), *report_quality(model)]
     state = "A complete run" if run["complete"] else "A run that did not end cleanly"
     lines += [
         f"{state}: {run['steps']:,} steps of {' and '.join(run['optimizers'])} on {run['examples']:,} examples.",

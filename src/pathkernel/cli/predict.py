@@ -14,7 +14,6 @@ from pathkernel.cli.terminal import Result, table
 from pathkernel.core.errors import PathKernelError
 from pathkernel.sklearn import PathKernelClassifier
 from pathkernel.sklearn.base import Encoded
-from pathkernel.sklearn.regressor import HALF_WIDTH_90
 from pathkernel.tabular.style import Style
 
 LISTED = 20
@@ -30,12 +29,8 @@ def predictions(model: Estimator, inputs: Encoded, names: list[Any]) -> dict[str
         columns |= {"runner_up": classes[1], "runner_up_probability": rounded(chances[1])}
     else:
         mean, std = model.predict(inputs, return_std=True)
-        values = {
-            "prediction": mean,
-            "std": std,
-            "low_90": mean - HALF_WIDTH_90 * std,
-            "high_90": mean + HALF_WIDTH_90 * std,
-        }
+        low, high = model.predict_interval(inputs, 0.9)
+        values = {"prediction": mean, "std": std, "low_90": low, "high_90": high}
         columns = {name: rounded(column, 1000 * model.held_out_["rmse"] or 1) for name, column in values.items()}
     reasons = model.unfamiliar(inputs)
     return {"row": names, **columns, "unfamiliar": (reasons != "").tolist(), "reason": reasons.tolist()}
@@ -50,8 +45,8 @@ def checked(results: dict[str, list[Any]], labels: np.ndarray | None) -> tuple[d
     if "probability" in results:
         accuracy = float(np.mean(predicted == labels))
         return {"accuracy": accuracy}, [f"{start} accuracy {accuracy:.1%}."]
-    errors = abs(predicted - labels)
-    rmse, inside = float(np.sqrt(np.mean(errors**2))), errors <= HALF_WIDTH_90 * np.array(results["std"])[known]
+    rmse = float(np.sqrt(np.mean((predicted - labels) ** 2)))
+    inside = (np.array(results["low_90"])[known] <= labels) & (labels <= np.array(results["high_90"])[known])
     sentence = f"{start} RMSE {rmse:.4g}, and {inside.mean():.1%} lie inside their 90% intervals."
     return {"rmse": rmse, "coverage_90": float(inside.mean())}, [sentence]
 

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -16,15 +16,20 @@ from sklearn.utils import Tags, check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 from torch import Tensor, nn
 
-from pathkernel.audit.table import Audit
+from pathkernel.core.batches import concatenate
 from pathkernel.core.errors import PathKernelError
 from pathkernel.report import Render
+from pathkernel.results.audit import Audit
 from pathkernel.results.explanation import Explanation
 from pathkernel.run import Run, load
 from pathkernel.sklearn import novelty, storage
-from pathkernel.sklearn.network import Network, Shape, evaluate, untrained
-from pathkernel.sklearn.storage import Fitted, Recording
-from pathkernel.sklearn.training import loss, shortest_training, train
+from pathkernel.sklearn.copies import Layout
+from pathkernel.sklearn.folds import as_column
+from pathkernel.sklearn.holding import Holding
+from pathkernel.sklearn.labels import BY_LEFT_OUT, judge_rows
+from pathkernel.sklearn.network import Shape, TableNetwork, evaluate, untrained
+from pathkernel.sklearn.storage import Fitted, RunFolder
+from pathkernel.sklearn.training import loss, select, shortest_training, train
 from pathkernel.sklearn.validation import FEWEST_ROWS, Validation, validate
 from pathkernel.tabular.features import Features, Inputs
 from pathkernel.tabular.tables import as_table, check_size, has_names, shown
@@ -66,10 +71,17 @@ class PathKernelEstimator(BaseEstimator, ABC):
         """The inverse of `_labels`."""
 
     @abstractmethod
-    def _calibrate(self, validation: Validation, data: Inputs, target: dict[str, Any]) -> tuple[dict, dict]:
-        """More entries for ``target``, and the held-out quality."""
+    def _calibrate(self, validation: Validation, data: Inputs, target: dict[str, Any]) -> dict[str, Any]:
+        """More entries for ``target``."""
 
-    def _posterior(self, network: Network, data: Inputs) -> dict[str, Tensor]:
+    @abstractmethod
+    def _quality(self, validation: Validation, data: Inputs, target: dict[str, Any]) -> dict[str, Any]:
+        """How well the trials did, once they are calibrated."""
+
+    def _class_weights(self, y: np.ndarray) -> np.ndarray | None:
+        return None
+
+    def _posterior(self, network: TableNetwork, data: Inputs) -> dict[str, Tensor]:
         return {}
 
     @abstractmethod
@@ -79,26 +91,48 @@ class PathKernelEstimator(BaseEstimator, ABC):
     @abstractmethod
     def predict(self, X: Any) -> Any: ...
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Trains on all rows. ``X`` is a DataFrame, a 2-D array, or a list of texts, image paths or PIL images."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, time: Any = None) -> Self:
+        """Measures the quality on held-out rows, and then trains on all rows.
+
+        Args:
+            X: A DataFrame, a 2-D array, or a list of texts, image paths or PIL images.
+            y: A label for each row.
+            sample_weight: How much each row counts, in training and in ``held_out_``.
+            groups: For each row, whom or what it is about, where new rows will be about others. The rows of a group are
+                held out together, as copies always are.
+            time: For each row, a date or a number, where new rows will come later. The latest rows are held out.
+
+        Returns:
+            The estimator.
+
+        Raises:
+            PathKernelError: If the data cannot be learned from, or nothing can be held out as asked.
+        """
         if self.steps is not None and not (isinstance(self.steps, Integral) and self.steps > 0):
             raise PathKernelError(f"steps must be a positive integer or None, but got {self.steps!r}.")
         table = as_table(X)
         check_size(*table.shape)
         y = checked_target(table, y)
         target = self._describe_target(y)
-        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        seed = seed_from(self.random_state)
         features = Features.fit(table, keep=self.keep, encoder=self.encoder, seed=seed)
         data = features(table) | {"labels": self._labels(y, target), "row": torch.arange(len(y))}
+        weights = None if sample_weight is None else checked_weights(sample_weight, len(y))
+        data |= importance(weights, self._class_weights(y))
         shape = Shape.of(features, data, len(target.get("classes", [None])))
         steps = int(self.steps or shortest_training(len(y)))
-        held_out: dict[str, float] = {}
+        held_out: dict[str, Any] = {}
         if self.calibrate and len(y) >= FEWEST_ROWS:
-            validation = validate(shape, data, steps=self.steps, seed=seed)
-            calibration, held_out = self._calibrate(validation, data, target)
-            steps, target = int(validation.steps), target | calibration
-        recording = Recording() if self.record else None
-        network = train(shape, data, data["row"], steps=steps, seed=seed, record=recording.path if recording else None)
+            holding = Holding.of(table, Layout(data, features), groups, time)
+            validation = validate(shape, data, holding.folds(seed), steps=self.steps, seed=seed)
+            steps = int(validation.steps)
+            target |= self._calibrate(validation, data, target)
+            held_out = self._quality(validation.weighted(weights), data, target) | holding.facts()
+            if drift := holding.drift(validation, shape, seed):
+                held_out["latest"] = self._quality(drift.validation.weighted(weights), data, target) | {"by": drift.by}
+        recording = RunFolder() if self.record else None
+        path = recording.path if recording else None
+        network = train(shape, data, np.arange(len(y)), steps=steps, seed=seed, record=path)
         tensors = {
             "network": dict(network.state_dict()),
             "reference": novelty.reference_sample(data, seed),
@@ -107,7 +141,7 @@ class PathKernelEstimator(BaseEstimator, ABC):
         fitted = Fitted(features, shape, list(table.columns), has_names(X), len(y), steps, target, held_out, tensors)
         return self._adopt(fitted, recording)
 
-    def _adopt(self, fitted: Fitted, recording: Recording | None) -> Self:
+    def _adopt(self, fitted: Fitted, recording: RunFolder | None) -> Self:
         self._fitted, self._recording = fitted, recording
         self.network_ = untrained(fitted.shape, 0).eval()
         self.network_.load_state_dict(fitted.tensors["network"])
@@ -162,15 +196,34 @@ class PathKernelEstimator(BaseEstimator, ABC):
         return rows.inputs | {"labels": self._labels(y, self._fitted.target), "row": -1 - torch.arange(len(y))}
 
     def explain(self, X: Any, y: Any = None) -> Explanation:
-        """Splits `output` for each row of ``X`` into one contribution for each training row."""
+        """Splits the log odds of a class, or a predicted value, into one contribution for each training row.
+
+        Args:
+            X: The Q rows to explain.
+            y: For a classifier, the class to explain for each. By default the predicted one.
+
+        Returns:
+            An explanation whose ``contributions`` have the shape (Q, training rows).
+        """
         return self.run_.explain(self.queries(X, y), output=self.output)
 
     def audit(self) -> Audit:
-        """For each training row: ``label``, ``suggested``, ``score``, ``flagged``, ``evidence``."""
-        found = self.run_.audit()
-        found["suggested"] = self._targets(found["suggested"].fillna(found["label"]).to_numpy(float))
-        found["label"] = self._targets(found["label"].to_numpy(float))
-        return found
+        """Gives each training row the probability that its label is wrong.
+
+        Each label is predicted from the other rows, by models that suit the columns. The network has no part in it.
+
+        Returns:
+            A row for each training row, by position. Its ``summary`` says how many labels are expected to be wrong.
+        """
+        subject = self.run_.subject
+        ids, batches = zip(*subject.examples.batches(), strict=True)
+        data = concatenate(batches, len(ids[0]))
+        data = select(data, data["row"].argsort())
+        layout, labels = Layout(data, self._fitted.features), data["labels"].numpy()
+        given = self._targets(labels)
+        seed = seed_from(self.random_state if isinstance(self.random_state, Integral) else 0)
+        found = judge_rows(layout, given.astype(float if labels.dtype.kind == "f" else object), seed)
+        return found.as_audit(subject, BY_LEFT_OUT, given.tolist())
 
     def render(self, training: Any, queries: Any = None) -> Render:
         """What a result's ``report(path, render=...)`` needs to show the rows themselves instead of their encoding."""
@@ -191,6 +244,8 @@ class PathKernelEstimator(BaseEstimator, ABC):
         check_is_fitted(self)
         seed = int(self.random_state) if isinstance(self.random_state, Integral) else None
         options = self.get_params() | {"keep": list(self.keep), "random_state": seed}
+        if isinstance(weights := options.get("class_weight"), Mapping):  # JSON's keys can only be strings
+            options["class_weight"] = [[np.asarray(name).item(), float(weights[name])] for name in weights]
         storage.write(Path(folder), {"class": type(self).__name__, "options": options}, self._fitted, self._recording)
 
     @classmethod
@@ -200,7 +255,10 @@ class PathKernelEstimator(BaseEstimator, ABC):
         with storage.reading(Path(folder)):
             if stored["class"] != cls.__name__:
                 raise PathKernelError(f"{folder} holds a {stored['class']}. Load it with that class.")
-            return cls(**stored["options"])._adopt(fitted, recording)
+            options = stored["options"]
+            if isinstance(options.get("class_weight"), list):
+                options["class_weight"] = dict(options["class_weight"])
+            return cls(**options)._adopt(fitted, recording)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -220,3 +278,25 @@ def checked_target(rows: pd.DataFrame, y: Any) -> np.ndarray:
     if (missing := pd.isna(y)).any():
         raise PathKernelError(f"y contains NaN or None, first in row {missing.argmax()}. Leave unlabelled rows out.")
     return y
+
+
+def checked_weights(sample_weight: Any, rows: int) -> np.ndarray:
+    weights = as_column(sample_weight, "sample_weight", rows).to_numpy(float)
+    if not (np.isfinite(weights).all() and weights.min() >= 0):
+        raise PathKernelError("Each weight must be a number that is not negative. Correct the others.")
+    return weights
+
+
+def importance(*factors: np.ndarray | None) -> Inputs:
+    """The product of the weights that are given, with a mean of 1."""
+    given = [factor for factor in factors if factor is not None]
+    if not given:
+        return {}
+    weights = np.prod(given, axis=0)
+    if not weights.any():
+        raise PathKernelError("All weights are zero. Give some rows a weight above zero.")
+    return {"importance": torch.from_numpy(weights / weights.mean()).float()}
+
+
+def seed_from(random_state: int | np.random.RandomState | None) -> int:
+    return int(check_random_state(random_state).randint(2**31 - 1))

@@ -49,7 +49,7 @@ class Shape:
         return min(self.width, max(fewest, 2 * self.outputs)) if self.terms else self.width
 
 
-class Network(nn.Module):
+class TableNetwork(nn.Module):
     """Numbers and categories pass through two hidden layers. Terms and vectors are added to the second, linearly.
 
     Ranks become ramps, the piecewise-linear encoding of Gorishniy, Rubachev and Babenko (2022). Weights that read
@@ -119,15 +119,15 @@ def zeroed(layer: nn.Linear | nn.Embedding) -> nn.Linear | nn.Embedding:
     return layer
 
 
-def untrained(shape: Shape, seed: int) -> Network:
+def untrained(shape: Shape, seed: int) -> TableNetwork:
     """Leaves the caller's random numbers as they were."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return Network(shape).float()
+        return TableNetwork(shape).float()
 
 
 @torch.no_grad()
-def evaluate(network: Network, inputs: Inputs, *, exact: bool = False) -> tuple[Tensor, Tensor]:
+def evaluate(network: TableNetwork, inputs: Inputs, *, exact: bool = False) -> tuple[Tensor, Tensor]:
     """The outputs and the last hidden layer. ``exact`` is float64, where a row's answer is the same in any batch."""
     network = copy.deepcopy(network).double() if exact else network
     starts = range(0, len(next(iter(inputs.values()))), BLOCK)

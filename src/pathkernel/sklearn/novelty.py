@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy import sparse
 from sklearn.neighbors import NearestNeighbors
 
+from pathkernel.sklearn.geometry import row_count, term_matrix
 from pathkernel.sklearn.training import select
 from pathkernel.tabular.features import Features, Inputs
 
@@ -19,18 +19,14 @@ LEAST_DISTANCE = {"numbers": 1.0, "terms": 0.3, "vectors": 0.0}  # for data so r
 
 
 def reference_sample(inputs: Inputs, seed: int) -> Inputs:
-    rows = torch.randperm(len(next(iter(inputs.values()))), generator=torch.Generator().manual_seed(seed))[:SAMPLE]
+    rows = torch.randperm(row_count(inputs), generator=torch.Generator().manual_seed(seed))[:SAMPLE]
     return select({name: inputs[name] for name in (*REASONS, "weights") if name in inputs}, rows)
 
 
 def points(inputs: Inputs, part: str, features: Features) -> Any:
     if part != "terms":
         return inputs[part].float().numpy()
-    rows, width = inputs["terms"].shape
-    entries = inputs["weights"].flatten().numpy(), inputs["terms"].flatten().numpy(), np.arange(rows + 1) * width
-    matrix = sparse.csr_matrix(entries, shape=(rows, features.terms), copy=True)
-    matrix.eliminate_zeros()  # the padding, whose products would cost far more than the terms'
-    return matrix
+    return term_matrix(inputs, features)
 
 
 def is_distant(inputs: Inputs, reference: Inputs, part: str, features: Features) -> np.ndarray:

@@ -24,7 +24,8 @@ from pathkernel.tabular.images import Patches
 from pathkernel.tabular.pretrained import Pretrained
 from pathkernel.tabular.text import Terms
 
-VERSION = 1
+VERSION = 2
+"""Format 2 added class weights and the shape of a regressor's errors. Format 1 lacks those entries, and no more."""
 DESCRIPTION, TENSORS, RUN = "model.json", "model.safetensors", "run"
 ENCODERS = {kind.__name__: kind for kind in (Number, Category, Terms, Patches, Pretrained)}
 
@@ -44,11 +45,11 @@ class Fitted:
     rows: int
     steps: int
     target: dict[str, Any]
-    held_out: dict[str, float]
+    held_out: dict[str, Any]
     tensors: dict[str, dict[str, Tensor]]
 
 
-class Recording:
+class RunFolder:
     """Where an estimator's run is. By default a temporary folder, which lives as long as this object."""
 
     def __init__(self, path: Path | None = None) -> None:
@@ -61,7 +62,7 @@ class Recording:
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies carry the files, since joblib returns estimators from processes that then end."""
         files = (file for file in self.path.rglob("*") if file.is_file())
-        return Recording, (), {str(file.relative_to(self.path)): file.read_bytes() for file in files}
+        return RunFolder, (), {str(file.relative_to(self.path)): file.read_bytes() for file in files}
 
     def __setstate__(self, files: dict[str, bytes]) -> None:
         for name, content in files.items():
@@ -94,7 +95,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
             file.rename(folder / file.name)
 
 
-def write(folder: Path, estimator: dict[str, Any], fitted: Fitted, recording: Recording | None) -> None:
+def write(folder: Path, estimator: dict[str, Any], fitted: Fitted, recording: RunFolder | None) -> None:
     plain = dataclasses.asdict(dataclasses.replace(fitted, tensors={}))
     for stored, encoder in zip(plain["features"]["encoders"], fitted.features.encoders, strict=True):
         stored["type"] = type(encoder).__name__
@@ -106,13 +107,13 @@ def write(folder: Path, estimator: dict[str, Any], fitted: Fitted, recording: Re
             shutil.copytree(recording.path, draft / RUN)
 
 
-def read(folder: Path) -> tuple[dict[str, Any], Fitted, Recording | None]:
+def read(folder: Path) -> tuple[dict[str, Any], Fitted, RunFolder | None]:
     if not (folder / DESCRIPTION).is_file():
         raise FormatError(f"{folder} holds no fitted model. Give a folder that `pathkernel fit` or `save` wrote.")
     with reading(folder):
         stored = json.loads((folder / DESCRIPTION).read_text("utf-8"))
-        if stored["version"] != VERSION:
-            raise FormatError(f"{folder} has format {stored['version']}, and this release reads {VERSION}. Upgrade.")
+        if stored["version"] not in (1, VERSION):
+            raise FormatError(f"{folder} has format {stored['version']}, and this one reads 1 and {VERSION}. Upgrade.")
         plain = stored.pop("fitted")
         encoders: list[Any] = [
             ENCODERS[encoder.pop("type")](**encoder) for encoder in plain["features"].pop("encoders")
@@ -121,7 +122,7 @@ def read(folder: Path) -> tuple[dict[str, Any], Fitted, Recording | None]:
             group, name = key.split("/")
             plain["tensors"].setdefault(group, {})[name] = tensor.clone()
         parts = {"features": Features(**plain["features"], encoders=encoders), "shape": Shape(**plain["shape"])}
-        return stored, Fitted(**plain | parts), Recording(folder.resolve() / RUN) if (folder / RUN).is_dir() else None
+        return stored, Fitted(**plain | parts), RunFolder(folder.resolve() / RUN) if (folder / RUN).is_dir() else None
 
 
 @contextmanager

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import pathkernel as pk
 from pathkernel.core.progress import progress
-from pathkernel.sklearn.network import Network, Shape, untrained
+from pathkernel.sklearn.network import Shape, TableNetwork, untrained
 from pathkernel.tabular.features import Inputs
 
 LEARNING_RATE = 0.02
@@ -27,9 +28,11 @@ def loss(model: nn.Module, batch: Inputs) -> tuple[Tensor, Tensor]:
     """
     outputs, labels = model(**batch), batch["labels"]
     if labels.is_floating_point():
-        return F.mse_loss(outputs[:, 0], labels.to(outputs), reduction="none") / 2, outputs
-    # In float32, the gradient of a row that is fitted well is mostly rounding, and so is its contribution.
-    return F.cross_entropy(outputs.double(), labels, reduction="none"), outputs
+        losses = F.mse_loss(outputs[:, 0], labels.to(outputs), reduction="none") / 2
+    else:
+        # In float32, the gradient of a row that is fitted well is mostly rounding, and so is its contribution.
+        losses = F.cross_entropy(outputs.double(), labels, reduction="none")
+    return losses * batch["importance"] if "importance" in batch else losses, outputs
 
 
 def batches_per_epoch(rows: int) -> int:
@@ -52,14 +55,16 @@ def learning_rates(steps: int) -> Iterator[float]:
     return (LEARNING_RATE * min(1, (step + 1) / (0.1 * steps), (steps - step) / (0.9 * steps)) for step in range(steps))
 
 
-def select(data: Inputs, rows: Tensor) -> Inputs:
-    return {name: tensor.index_select(0, rows) for name, tensor in data.items()}
+def select(data: Inputs, rows: Tensor | np.ndarray) -> Inputs:
+    return {name: tensor.index_select(0, torch.as_tensor(rows)) for name, tensor in data.items()}
 
 
 @torch.enable_grad()
-def train(shape: Shape, data: Inputs, rows: Tensor, *, steps: int, seed: int, record: Path | None = None) -> Network:
+def train(
+    shape: Shape, data: Inputs, rows: np.ndarray, *, steps: int, seed: int, record: Path | None = None
+) -> TableNetwork:
     """A new network, trained on those ``rows`` of ``data``. In the recording, an example's id is its row."""
-    network, batches = untrained(shape, seed), shuffled(rows, steps, seed)
+    network, batches = untrained(shape, seed), shuffled(torch.from_numpy(rows), steps, seed)
     decay = min(0.3, DECAY_OVER_RUN / (LEARNING_RATE * len(batches)))
     optimizer = torch.optim.AdamW(network.parameters(), betas=(0.9, 0.95), weight_decay=decay, fused=True)
     recording = nullcontext() if record is None else pk.record(record, network, optimizer, loss)

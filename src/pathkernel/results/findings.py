@@ -1,0 +1,130 @@
+"""What an audit found about a data set as a whole, as plain data and in sentences."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from pathkernel.report import Finding
+from pathkernel.report.words import count
+
+NAMED_CLASSES = 5
+
+
+@dataclass(frozen=True)
+class ClassSummary:
+    """One class of an audit.
+
+    Attributes:
+        label: The class.
+        examples: How many examples have this label.
+        recall: The share of them for which the label was predicted, without seeing it.
+        judged: False for a class that is too small or too unpredictable to judge. None of its examples is flagged.
+        expected: How many of its examples are expected to have a wrong label, where that was judged.
+    """
+
+    label: Any
+    examples: int
+    recall: float
+    judged: bool
+    expected: float | None = None
+
+
+@dataclass(frozen=True)
+class LabelSummary:
+    """How many labels an audit expects to be wrong, and how well labels can be predicted at all.
+
+    Attributes:
+        examples: How many labels were audited.
+        expected: The expected number of wrong labels. None where the audit cannot judge.
+        interval: A 90% interval for that number.
+        cannot_judge: Why the audit cannot judge, or None.
+        accuracy: For classes, the share of labels that were predicted without being seen.
+        baseline_accuracy: The share of the commonest class.
+        classes: The same, class by class.
+        r2: For numbers, the share of their variance that was predicted.
+        typical_error: The median distance between a number and its prediction.
+    """
+
+    examples: int
+    expected: float | None = None
+    interval: tuple[int, int] | None = None
+    cannot_judge: str | None = None
+    accuracy: float | None = None
+    baseline_accuracy: float | None = None
+    classes: list[ClassSummary] = field(default_factory=list)
+    r2: float | None = None
+    typical_error: float | None = None
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
+        classes = [ClassSummary(**each) for each in plain["classes"]]
+        interval = plain["interval"] and tuple(plain["interval"])
+        return cls(**plain | {"classes": classes, "interval": interval})
+
+    def counted(self, expected: float, interval: tuple[int, int]) -> Self:
+        return dataclasses.replace(self, expected=expected, interval=interval)
+
+    def unjudged(self, reason: str) -> Self:
+        classes = [dataclasses.replace(each, judged=False) for each in self.classes]
+        return dataclasses.replace(self, cannot_judge=reason, classes=classes)
+
+    def named(self, names: list[Any]) -> Self:
+        """With ``names`` in place of the classes' labels."""
+        classes = [dataclasses.replace(each, label=name) for each, name in zip(self.classes, names, strict=True)]
+        return dataclasses.replace(self, classes=classes)
+
+    def headline(self, flagged: int) -> str:
+        if self.expected is None or self.interval is None:
+            return f"The audit cannot judge these labels, because {self.cannot_judge}. Nothing is flagged."
+        low, high = self.interval
+        labels = count(self.examples, "label")
+        if self.expected < 0.5:
+            start = f"None of the {labels} stands out as wrong, and probably no more than {high:,} can be."
+        else:
+            share = self.expected / self.examples
+            start = f"About {self.expected:,.0f} of {labels} ({share:.1%}) look wrong, probably {low:,} to {high:,}."
+        flags = f"Flagged as worth checking: {flagged:,}." if flagged else "None is doubtful enough to flag."
+        return f"{start} {flags} Mistakes that follow a rule look right, and are not counted."
+
+    def predictability(self) -> list[str]:
+        """Sentences on how well the labels can be predicted. There are none for an audit by losses."""
+        if self.r2 is not None:
+            return [
+                f"Predictions from the other examples explain {max(self.r2, 0):.0%} of the labels' variance, "
+                f"and are typically off by {self.typical_error:.3g}."
+            ]
+        if self.accuracy is None:
+            return []
+        sentences = [
+            f"{self.accuracy:.1%} of the labels can be predicted from the other examples "
+            f"(the commonest class alone: {self.baseline_accuracy:.1%})."
+        ]
+        unjudged = [str(each.label) for each in self.classes if not each.judged]
+        if unjudged and not self.cannot_judge:
+            names = listing(unjudged, NAMED_CLASSES)
+            sentences.append(f"Too rare or too unpredictable to judge, and so never flagged: {names}.")
+        return sentences
+
+    def findings(self) -> list[Finding]:
+        """The page's card on predictability."""
+        text = " ".join(self.predictability())
+        table = self.class_table() if self.classes else ()
+        return [Finding("How predictable the labels are", text, table=table)] if text else []
+
+    def class_table(self) -> list[list[str]]:
+        """A header, and a row for each class, with the least predictable first."""
+        rows = [["class", "examples", "predicted", "expected wrong"]]
+        for each in sorted(self.classes, key=lambda each: each.recall):
+            expected = "cannot judge" if each.expected is None else f"{each.expected:,.0f}"
+            rows.append([str(each.label), f"{each.examples:,}", f"{each.recall:.0%}", expected])
+        return rows
+
+
+def listing(names: list[str], most: int) -> str:
+    """
+    >>> listing(["a", "b", "c", "d"], 2)
+    'a, b and 2 more'
+    """
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
