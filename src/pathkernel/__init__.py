@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pathkernel.core.errors import PathKernelError as PathKernelError
+    from pathkernel.indexing import Index as Index
+    from pathkernel.indexing import build_index as build_index
+    from pathkernel.indexing import load_index as load_index
     from pathkernel.kernels import alignment as alignment
     from pathkernel.kernels import nngp as nngp
     from pathkernel.kernels import ntk as ntk
@@ -13,9 +16,11 @@ if TYPE_CHECKING:
     from pathkernel.optimizers import register_optimizer as register_optimizer
     from pathkernel.recorder.recorder import Recorder as Recorder
     from pathkernel.recorder.recorder import record as record
+    from pathkernel.results import Audit as Audit
     from pathkernel.results import Effects as Effects
     from pathkernel.results import Explanation as Explanation
     from pathkernel.results import KernelMachine as KernelMachine
+    from pathkernel.results import LabelSummary as LabelSummary
     from pathkernel.results import Similarity as Similarity
     from pathkernel.results import Verification as Verification
     from pathkernel.results import average as average
@@ -33,11 +38,22 @@ if TYPE_CHECKING:
 # Imported on first use, so that `pathkernel --help` does not wait for torch.
 _EXPORTS = {
     "core.errors": ["PathKernelError"],
+    "indexing": ["Index", "build_index", "load_index"],
     "kernels": ["alignment", "nngp", "ntk", "tangent_kernel"],
     "optimizers": ["Filter", "register_optimizer"],
     "recorder.recorder": ["Recorder", "record"],
     "store.recording": ["describe"],
-    "results": ["Effects", "Explanation", "KernelMachine", "Similarity", "Verification", "average", "load_result"],
+    "results": [
+        "Audit",
+        "LabelSummary",
+        "Effects",
+        "Explanation",
+        "KernelMachine",
+        "Similarity",
+        "Verification",
+        "average",
+        "load_result",
+    ],
     "run": ["Run", "load"],
     "tabular.corrections": ["apply"],
     "tabular.decisions": ["read_decisions"],

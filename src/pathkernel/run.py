@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from pathkernel.audit.labels import audit
-from pathkernel.audit.table import Audit
+from pathkernel.audit.runs import audit_run
 from pathkernel.core.asking import ask, ask_mean
 from pathkernel.core.batches import Batch
 from pathkernel.core.errors import PathKernelError
@@ -17,6 +16,8 @@ from pathkernel.core.losses import Loss, Output, Regularizer
 from pathkernel.core.memory import Size, memory_budget
 from pathkernel.core.progress import progress
 from pathkernel.core.queries import Queries
+from pathkernel.indexing import Index
+from pathkernel.indexing.recorded import index_of_run
 from pathkernel.kernels import Kernel, tangent
 from pathkernel.kernels.movement import FeatureMovement, feature_movement
 from pathkernel.kernels.path import STEPS, PathKernel
@@ -24,7 +25,7 @@ from pathkernel.replay.opening import open_replica
 from pathkernel.replay.replica import Replica
 from pathkernel.replay.retraining import checked_weights, retrain
 from pathkernel.report import Render
-from pathkernel.results import Display, Effects, Explanation, KernelMachine, Similarity, Subject
+from pathkernel.results import Audit, Display, Effects, Explanation, KernelMachine, Similarity, Subject
 from pathkernel.results.effects import Retraining
 from pathkernel.sweep.contributions import explain
 from pathkernel.sweep.derivative import CurvatureName
@@ -82,7 +83,6 @@ def load(
         torch.Size([3, 8])
     """
     replica = open_replica(path, model, loss, regularizer=regularizer, data=data, steps=steps)
-    replica.recording.render, replica.recording.classes = render, classes
     return Run(replica, Display(render, classes), memory_budget(memory, replica.device))
 
 
@@ -101,6 +101,7 @@ class Run:
     def __init__(self, replica: Replica, display: Display, memory: int) -> None:
         self._replica, self._recording, self._memory = replica, replica.recording, memory
         self._stability = Stability(replica)
+        self._index: Index | None = None
         self.subject = Subject(replica.recording, display, replica.recording.steps)
 
     @property
@@ -281,13 +282,43 @@ class Run:
         with self._asking(validation, output, budget, mean=True) as asked:
             return effects(self._replica, asked, self.subject, budget, self._stability, retraining, curvature)
 
-    def audit(self) -> Audit:
-        """Scores every example by how doubtful its label is, and flags those that are probably wrong.
+    def index(self, *, memory: Size | None = None) -> Index:
+        """The run's index, which answers in milliseconds what holds for a fresh seed.
 
-        The result is a DataFrame indexed by id, with ``label``, ``suggested``, ``score``, ``flagged`` and ``evidence``.
+        The first call builds it from the stored checkpoints, at the cost of a few trainings, and keeps it in the run's
+        folder. It needs no replay.
+
+        Args:
+            memory: The budget to work in, in place of the run's.
+
+        Returns:
+            The index, whose columns are the run's ``ids``.
+
+        Examples:
+            >>> run.index().effects(queries).top(5)  # doctest: +SKIP
+        """
+        if self._index is None or memory is not None:
+            self._index = index_of_run(self._replica, self.subject.display, self._budget(memory))
+        return self._index
+
+    def audit(self, *, memory: Size | None = None) -> Audit:
+        """Gives each training example the probability that its label is wrong, and flags those worth checking.
+
+        Args:
+            memory: The budget, by default the run's.
+
+        Returns:
+            A DataFrame indexed by id, with ``label``, ``suggested``, ``score``, ``flagged``, ``evidence`` and
+            ``probability``. Its ``summary`` says how many labels are expected to be wrong, or why it cannot judge.
+
+        Raises:
+            PathKernelError: If the run trained on no example, or an output is not finite.
+
+        Examples:
+            >>> run.audit().top(20)  # doctest: +SKIP
         """
         with self._replica.working():
-            return audit(self._replica, self._memory)
+            return audit_run(self._replica, self.subject, self._budget(memory))
 
     def similar(
         self,

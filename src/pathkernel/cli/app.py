@@ -1,12 +1,14 @@
 """The commands and their options. Each imports its work when it runs, so that ``--help`` does not wait for torch."""
 
 import atexit
+import functools
 import gc
+import inspect
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -59,33 +61,67 @@ UnusedSeed = Annotated[int, Option(help="Taken by every command. This one always
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
-@app.command()
-def audit(
-    data: Data,
+def training_options(
     *,
-    out: Out,
     target: Target = None,
     task: TaskOption = None,
     ignore: Ignore = None,
     keep: Keep = None,
     encoder: Encoder = None,
+    seed: Seed = 0,
+) -> Training:
+    return Training(target, task, ignore or [], keep or [], encoder, seed)
+
+
+def reading_options(
+    *,
     decimal: DecimalOption = None,
     dates: Dates = None,
     encoding: Encoding = None,
     sheet: Sheet = None,
     types: Types = None,
-    seed: Seed = 0,
-    json: Json = False,
-) -> None:
-    """Rank all labels by how doubtful they are. Writes audit.csv and report.html."""
-    from pathkernel.cli.audit import audit
+) -> Style:
+    return Style(decimal, dates, encoding, sheet, parse_types(types or []))
 
-    training = Training(target, task, ignore or [], keep or [], encoder, seed)
-    style = Style(decimal, dates, encoding, sheet, parse_types(types or []))
-    audit(data, out, training, style).show(json=json)
+
+def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads options from a signature. This puts the shared ones in place of ``training`` and ``style``."""
+    builders: dict[str, Callable[..., Any]] = {"training": training_options, "style": reading_options}
+    options = {name: inspect.signature(build).parameters for name, build in builders.items()}
+
+    def run(**given: Any) -> None:
+        for name, build in builders.items():
+            given[name] = build(**{option: given.pop(option) for option in options[name]})
+        command(**given)
+
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        parameters += options[name].values() if name in options else [parameter]
+    functools.update_wrapper(run, command)
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
 
 
 @app.command()
+@with_shared_options
+def audit(
+    data: Data,
+    *,
+    out: Out,
+    training: Training,
+    style: Style,
+    test: Annotated[Path | None, Option(help="Test data, to check for copies of the training examples.")] = None,
+    json: Json = False,
+) -> None:
+    """Find wrong labels, duplicates, outliers and leaks. Writes audit.csv and report.html."""
+    from pathkernel.cli.audit import audit
+
+    audit(data, out, training, style, test=test).show(json=json)
+
+
+@app.command()
+@with_shared_options
 def apply(
     data: Data,
     decisions: Annotated[
@@ -93,53 +129,38 @@ def apply(
     ],
     *,
     out: Annotated[Path, Option(help="A new file or folder for the corrected copy.")],
-    target: Target = None,
     new_labels: Annotated[bool, Option("--new-labels", help="Allow classes that the data does not have yet.")] = False,
     measure: Annotated[bool, Option(help="Train with and without the corrections, to show what they gain.")] = True,
-    task: TaskOption = None,
-    ignore: Ignore = None,
-    keep: Keep = None,
-    encoder: Encoder = None,
-    decimal: DecimalOption = None,
-    dates: Dates = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
-    types: Types = None,
-    seed: Seed = 0,
+    training: Training,
+    style: Style,
     json: Json = False,
 ) -> None:
     """Write a copy of your data with the decisions from an audit's page carried out, and nothing else changed."""
     from pathkernel.cli.apply import apply
 
-    training = Training(target, task, ignore or [], keep or [], encoder, seed)
-    style = Style(decimal, dates, encoding, sheet, parse_types(types or []))
     apply(data, decisions, out, training, style, new_labels=new_labels, measure=measure).show(json=json)
 
 
 @app.command()
+@with_shared_options
 def fit(
     data: Data,
     *,
     out: Out,
-    target: Target = None,
-    task: TaskOption = None,
-    ignore: Ignore = None,
-    keep: Keep = None,
-    encoder: Encoder = None,
-    decimal: DecimalOption = None,
-    dates: Dates = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
-    types: Types = None,
-    seed: Seed = 0,
+    training: Training,
+    style: Style,
+    group: Annotated[
+        str | None, Option(metavar="COLUMN", help="Whom a row is about, if new rows will be about others.")
+    ] = None,
+    time: Annotated[str | None, Option(metavar="COLUMN", help="Measure on the rows that are latest by this.")] = None,
+    weight: Annotated[str | None, Option(metavar="COLUMN", help="How much each row counts.")] = None,
+    balance: Annotated[bool, Option("--balance", help="Make each class count alike, however rare.")] = False,
     json: Json = False,
 ) -> None:
     """Train and record a model, and say how well it does on held-out rows."""
     from pathkernel.cli.fit import fit
 
-    training = Training(target, task, ignore or [], keep or [], encoder, seed)
-    style = Style(decimal, dates, encoding, sheet, parse_types(types or []))
-    fit(data, out, training, style).show(json=json)
+    fit(data, out, training, style, group=group, time=time, weight=weight, balance=balance).show(json=json)
 
 
 @app.command()

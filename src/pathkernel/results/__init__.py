@@ -1,7 +1,9 @@
 """What questions return: plain data with a source of examples, which can be pickled and saved."""
 
+from pathkernel.results.audit import Audit
 from pathkernel.results.effects import Effects, average
 from pathkernel.results.explanation import Explanation
+from pathkernel.results.findings import LabelSummary
 from pathkernel.results.machine import KernelMachine
 from pathkernel.results.saving import Result, load_result
 from pathkernel.results.scores import Scores
@@ -10,11 +12,13 @@ from pathkernel.results.subject import Display, Subject
 from pathkernel.results.verification import Experiment, Verification
 
 __all__ = [
+    "Audit",
     "Display",
     "Effects",
     "Experiment",
     "Explanation",
     "KernelMachine",
+    "LabelSummary",
     "Result",
     "Scores",
     "Similarity",

@@ -1,5 +1,0 @@
-"""Where run.py still finds the result."""
-
-from pathkernel.results.audit import Audit
-
-__all__ = ["Audit"]
