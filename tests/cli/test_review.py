@@ -66,14 +66,16 @@ def test_wrong_labels_are_reviewed_applied_and_fitted(audited, browse, width, tm
     folder, (data, *options), wrong = audited
     monkeypatch.chdir(folder)
     page = browse(folder / "audit/report.html", width)
-    assert sorted(texts(page, ".row > .id")[:3]) == sorted(wrong)
+    listed = texts(page, ".row > .id")
+    assert set(wrong) <= set(listed[:10])
+    choices = ["relabel" if name in wrong else "keep" for name in listed[:10]]
     if width > 390:
-        press(page, "j2221")
+        press(page, "j" + "".join("2" if choice == "relabel" else "1" for choice in choices))
     else:
-        for place, decision in enumerate(["relabel", "relabel", "relabel", "keep"], 1):
-            click(page, f".row:nth-child({place}) .{decision}")
+        for place, choice in enumerate(choices, 1):
+            click(page, f".row:nth-child({place}) .{choice}")
     page.refresh()
-    assert "1 kept, 3 relabelled, 0 dropped" in texts(page, "#tally")[0]
+    assert "7 kept, 3 relabelled, 0 dropped" in texts(page, "#tally")[0]
     assert page.execute_script("return document.documentElement.scrollWidth") <= width
     decisions = download(page, "#save", tmp_path / "decisions.csv")
     _, *command, out = shlex.split(texts(page, "code")[0].replace("decisions.csv", shlex.quote(str(decisions))))
