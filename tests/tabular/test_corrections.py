@@ -58,6 +58,14 @@ def test_a_label_is_quoted_where_it_must_be(correct):
     assert found.decode() == TEXT.replace("Hello,spam", 'Hello,"odd, ""very"""')
 
 
+def test_labels_are_read_as_the_audit_read_them(correct):
+    assert correct("x,kind\n1,a; b\n2,b; a\n3,a; b\n", "3,keep,a; b\n", name="sets.csv").count(b"b; a") == 1
+    grades = "x,kind\n" + "1,4\n2,5\n" * 3
+    assert b"1,4.5\n" in correct(grades, "2,relabel,4.5\n", task="regression")
+    versions = "x,kind\n1,1.1\n2,1.10\n3,1.2\n"
+    assert b"1,1.10\n" in correct(versions, "2,relabel,1.10\n", name="versions.csv", task="classification")
+
+
 def test_a_compressed_file_without_a_header_is_corrected(correct):
     found = correct(gzip.compress(b'"a\tx\nb\ty\nc\ty'), "1,relabel,y\n3,drop\n", name="data.tsv.gz", target="2")
     assert gzip.decompress(found) == b'"a\ty\nb\ty\n'

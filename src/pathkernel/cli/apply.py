@@ -9,27 +9,29 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pathkernel.cli.models import ESTIMATORS
+from pathkernel.cli.models import kept_columns, read_training
 from pathkernel.cli.options import Training
 from pathkernel.cli.terminal import Result, table
 from pathkernel.core.errors import PathKernelError
 from pathkernel.report import Source
 from pathkernel.report.words import count, number, signed
+from pathkernel.sklearn.base import seed_from
+from pathkernel.sklearn.copies import Layout
 from pathkernel.sklearn.gain import Comparison, Gain, measure_gain
-from pathkernel.tabular import corrections
-from pathkernel.tabular.corrections import Corrections
+from pathkernel.tabular.corrections import Corrections, correct
 from pathkernel.tabular.dataset import Dataset
-from pathkernel.tabular.decisions import file_fingerprints, row_fingerprints
-from pathkernel.tabular.folders import Folder, file_name
+from pathkernel.tabular.decisions import file_fingerprints, read_decisions, row_fingerprints
+from pathkernel.tabular.features import Features
+from pathkernel.tabular.folders import ExampleFolder, file_name
 from pathkernel.tabular.labels import known_labels
-from pathkernel.tabular.reading import read_labelled
-from pathkernel.tabular.spelling import column_named
+from pathkernel.tabular.relabelling import LabelOptions
 from pathkernel.tabular.style import Style, Task
+from pathkernel.tabular.tables import as_table
 
 
 def review_source(path: Path, data: Dataset, kinds: Mapping[str, str], training: Training, style: Style) -> Source:
     """The rows of ``data`` for an audit's page, with the command that applies what is decided there."""
-    cells, folder = data.rows.cells, Folder.at(path)
+    cells, folder = data.rows.cells, ExampleFolder.at(path)
     if folder is None:
         fingerprints = row_fingerprints(cells)
     else:
@@ -59,8 +61,8 @@ def apply_command(path: Path, target: str | None, training: Training, style: Sty
 def apply(
     path: Path, decisions: Path, out: Path, training: Training, style: Style, *, new_labels: bool, measure: bool
 ) -> Result:
-    options: dict[str, Any] = {"encoding": style.encoding, "sheet": style.sheet, "decimal": style.decimal}
-    done = corrections.apply(path, decisions, out=out, target=training.target, new_labels=new_labels, **options)
+    reading = LabelOptions(training.target, training.task, style, new_labels)
+    done = correct(path, read_decisions(decisions), out, reading)
     counts = {"relabelled": len(done.relabelled), "dropped": len(done.dropped), "kept": len(done.kept)}
     message: list[Any] = [
         f"Wrote {out}: {counts['relabelled']:,} relabelled, {counts['dropped']:,} dropped, and all else as it was."
@@ -68,9 +70,7 @@ def apply(
     gain = None
     if measure and (done.relabelled or done.dropped):
         try:
-            data = read_labelled(
-                path, target=training.target, task=training.task, ignore=training.ignore, style=style, all_splits=True
-            )
+            data = read_training(path, training, style, all_splits=True)
             gain = gain_of(done, data, training)
             message += describe_gain(gain, data.task, done)
         except PathKernelError as error:  # the copy is written, and is right all the same
@@ -85,13 +85,9 @@ def gain_of(done: Corrections, data: Dataset, training: Training) -> Gain:
     corrected = original.copy()
     is_regression = data.task == Task.REGRESSION
     corrected[rows.isin(new.index)] = new if is_regression else known_labels(new, sorted(set(original)))
-    keep = [column_named(name, data.table.columns) for name in training.keep]
-    estimator = ESTIMATORS[data.task](
-        encoder=training.encoder, keep=keep, calibrate=False, record=False, random_state=training.seed
-    )
-    copies = pd.factorize(np.array(row_fingerprints(data.table.map(str))))[0]
-    dropped = rows.isin(done.dropped)
-    return measure_gain(estimator, data.table, original, corrected, dropped, groups=copies, seed=training.seed)
+    columns, seed = as_table(data.table), seed_from(training.seed)
+    features = Features.fit(columns, keep=kept_columns(data, training), encoder=training.encoder, seed=seed)
+    return measure_gain(Layout(features(columns), features), original, corrected, rows.isin(done.dropped), seed)
 
 
 def describe_gain(gain: Gain, task: Task, done: Corrections) -> list[Any]:

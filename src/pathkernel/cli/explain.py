@@ -19,7 +19,7 @@ from pathkernel.cli.terminal import Result, table
 from pathkernel.core.batches import Batch
 from pathkernel.core.errors import PathKernelError
 from pathkernel.report import Entry, Query, Ranking, View, rank, write_scores
-from pathkernel.report.predictions import Prediction, agreement, percent
+from pathkernel.report.predictions import PredictedRow, agreement, percent
 from pathkernel.report.words import called
 from pathkernel.run import Run
 from pathkernel.sklearn.reasons import Reasons, find_reasons
@@ -101,7 +101,7 @@ class Answer:
     """One new row: its line of `predictions`, that in words, its reasons, and its part of the page."""
 
     predicted: dict[str, Any]
-    prediction: Prediction
+    prediction: PredictedRow
     reasons: Reasons
     page: Query
 
@@ -119,7 +119,7 @@ def retrainer(model: Estimator, run: Run, queries: Batch, trained: Tensor) -> Ca
     return lambda query, dropped: outputs(frozenset(dropped))[query]
 
 
-def support_for(prediction: Prediction, contributions: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, int]:
+def support_for(prediction: PredictedRow, contributions: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, int]:
     """How far each training row backs the prediction, and whether that is up or down.
 
     A class is backed by its own examples, and a number by those that pull it away from the average.
@@ -130,7 +130,7 @@ def support_for(prediction: Prediction, contributions: np.ndarray, labels: np.nd
     return direction * contributions, direction
 
 
-def listed(reasons: Reasons, support: np.ndarray, prediction: Prediction, training: TrainingRows) -> Ranking:
+def listed(reasons: Reasons, support: np.ndarray, prediction: PredictedRow, training: TrainingRows) -> Ranking:
     entries = []
     for place, row in enumerate(reasons.rows):
         if reasons.alone is None:
@@ -144,10 +144,10 @@ def listed(reasons: Reasons, support: np.ndarray, prediction: Prediction, traini
     return training.named(Ranking("reasons", entries, note=note))
 
 
-def prediction_in(predicted: dict[str, Any], target: str | None, label: str | None) -> Prediction:
+def prediction_in(predicted: dict[str, Any], target: str | None, label: str | None) -> PredictedRow:
     interval = (predicted["low_90"], predicted["high_90"]) if "low_90" in predicted else None
     value, probability = predicted["prediction"], predicted.get("probability")
-    return Prediction(predicted["row"], target, value, probability, interval, label, predicted["reason"])
+    return PredictedRow(predicted["row"], target, value, probability, interval, label, predicted["reason"])
 
 
 def answers(saved: Saved, run: Run, data: Dataset, training: TrainingRows, top: int) -> Iterator[Answer]:
@@ -191,8 +191,8 @@ def as_facts(answer: Answer) -> dict[str, Any]:
             for entry in entries
         ]
     reasons = answer.reasons
-    for entry, output in zip(facts["reasons"], reasons.alone or [None] * len(reasons.rows), strict=True):
-        entry["without"] = output
+    for place, reason in enumerate(facts["reasons"]):
+        reason["without"] = None if reasons.alone is None else reasons.alone[place]
     assert answer.page.waterfall is not None
     dropping = {"rows": [entry.id for entry in main.supporting], "before": reasons.before, "after": reasons.after}
     return facts | {"parts": dataclasses.asdict(answer.page.waterfall), "dropping": dropping}

@@ -28,7 +28,7 @@ def percent(probability: float) -> str:
 
 
 @dataclass(frozen=True)
-class Prediction:
+class PredictedRow:
     """What a model said about one row.
 
     Attributes:
@@ -105,7 +105,7 @@ def main_reasons(reasons: Sequence[Entry], source: str) -> str:
     return f"{sentence}."
 
 
-def agreement(predictions: Sequence[Prediction]) -> str:
+def agreement(predictions: Sequence[PredictedRow]) -> str:
     """The opening of a page with several predictions."""
     sentence = f"These {len(predictions):,} predictions are explained one by one."
     labelled = [each for each in predictions if each.label is not None and each.probability is not None]

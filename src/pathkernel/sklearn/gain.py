@@ -8,12 +8,15 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
-from sklearn.base import BaseEstimator, clone
-from sklearn.model_selection import GroupKFold
+import torch
+from torch import Tensor
 
-FOLDS = 5
-ENOUGH_HELD_OUT = 2000
+from pathkernel.core.errors import PathKernelError
+from pathkernel.sklearn.copies import Layout
+from pathkernel.sklearn.folds import random_folds
+from pathkernel.sklearn.network import Shape, evaluate
+from pathkernel.sklearn.training import select, shortest_training, train
+
 Z_95 = 1.96
 
 
@@ -39,42 +42,48 @@ class Gain:
     original: Comparison
 
 
-def measure_gain(
-    estimator: BaseEstimator,
-    table: pd.DataFrame,
-    original: np.ndarray,
-    corrected: np.ndarray,
-    dropped: np.ndarray,
-    *,
-    groups: np.ndarray,
-    seed: int,
-) -> Gain:
-    """Trains ``estimator`` in pairs, on the original and on the corrected rows outside each fold.
+def measure_gain(layout: Layout, original: np.ndarray, corrected: np.ndarray, dropped: np.ndarray, seed: int) -> Gain:
+    """Trains the estimators' network in pairs: on the original and on the corrected rows outside each fold.
 
     Args:
-        estimator: It is cloned for each training.
-        table: The N rows.
+        layout: The N encoded rows. Copies are held out together.
         original: Their labels before the corrections, ``(N,)``: floats for regression, objects for classes.
         corrected: Their labels afterwards, ``(N,)``.
         dropped: Which rows the corrections remove, ``(N,)``.
-        groups: Rows with the same number, such as copies, are held out together.
-        seed: Chooses the folds.
+        seed: Chooses the folds, and the start of each training.
+
+    Raises:
+        PathKernelError: A fold leaves no rows to train on.
     """
-    splitter = GroupKFold(min(FOLDS, len(set(groups))), shuffle=True, random_state=seed)
-    held_out, before, after = [], [], []
-    for trained, held in splitter.split(table, groups=groups):
-        kept = trained[~dropped[trained]]
-        before += list(clone(estimator).fit(table.iloc[trained], original[trained]).predict(table.iloc[held]))
-        after += list(clone(estimator).fit(table.iloc[kept], corrected[kept]).predict(table.iloc[held]))
-        held_out += list(held)
-        if len(held_out) >= ENOUGH_HELD_OUT:
-            break
-    predictions = np.array([before, after], original.dtype)
-    return Gain(len(held_out), compare(predictions, corrected[held_out]), compare(predictions, original[held_out]))
+    labels = np.stack([original, corrected])
+    if labels.dtype == object:
+        classes, codes = np.unique(labels, return_inverse=True)
+        targets, outputs, scale = torch.from_numpy(codes).reshape(labels.shape), len(classes), 1.0
+    else:
+        scale = float(original.std())
+        targets, outputs = torch.from_numpy((labels - original.mean()) / scale).float(), 1
+    shape = Shape.of(layout.features, layout.inputs, outputs)
+    steps = shortest_training(len(original))
+
+    def predict(labels: Tensor, trained_on: np.ndarray, held_out: np.ndarray) -> Tensor:
+        if not len(trained_on):
+            raise PathKernelError("Too few different rows remain to hold some out.")
+        network = train(shape, layout.inputs | {"labels": labels}, trained_on, steps=steps, seed=seed)
+        found, _ = evaluate(network, select(layout.inputs, held_out))
+        return found[:, 0] if labels.is_floating_point() else found.argmax(1)
+
+    folds = random_folds(original, layout.copies, seed)
+    before, after = [], []
+    for fold in folds:
+        before.append(predict(targets[0], fold.trained_on, fold.held_out))
+        after.append(predict(targets[1], fold.trained_on[~dropped[fold.trained_on]], fold.held_out))
+    predictions = torch.stack([torch.cat(before), torch.cat(after)])
+    given, changed = targets[:, np.concatenate([fold.held_out for fold in folds])]
+    return Gain(len(given), compare(predictions, changed, scale), compare(predictions, given, scale))
 
 
-def compare(predictions: np.ndarray, labels: np.ndarray) -> Comparison:
-    scores = predictions == labels if labels.dtype == object else abs(predictions - labels)
-    before, after = scores.astype(float)
-    margin = Z_95 * (after - before).std(ddof=1) / math.sqrt(len(labels))
+def compare(predictions: Tensor, labels: Tensor, scale: float) -> Comparison:
+    scores = scale * (predictions - labels).abs() if labels.is_floating_point() else predictions == labels
+    before, after = scores.double()
+    margin = Z_95 * (after - before).std() / math.sqrt(len(labels))
     return Comparison(float(before.mean()), float(after.mean()), float(margin))

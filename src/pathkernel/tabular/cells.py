@@ -63,7 +63,7 @@ def left_out(rows: pd.Index, why: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Column:
+class CellColumn:
     """Row r holds ``distinct[codes[r]]``. Text is tidied, missing cells are None, and typed cells stay as they are."""
 
     cells: pd.Series
@@ -71,7 +71,7 @@ class Column:
     distinct: list[Any]
 
     @classmethod
-    def of(cls, cells: pd.Series) -> "Column":
+    def of(cls, cells: pd.Series) -> "CellColumn":
         codes, distinct = pd.factorize(hashable(cells), use_na_sentinel=False)
         return cls(cells, codes, [tidy(cell) for cell in distinct.tolist()])
 

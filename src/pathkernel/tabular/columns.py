@@ -45,7 +45,7 @@ def part_of(values: pd.Series, part: str) -> pd.Series:
     """
     if part in ("hours", "whole hours"):
         times = values if pd.api.types.is_timedelta64_dtype(values) else as_times(values.tolist())
-        hours = times / pd.Timedelta(hours=1)
+        hours = pd.to_timedelta(times).dt.total_seconds() / 3600
         return hours if part == "hours" else hours // 1
     if part.startswith("local "):
         return getattr(wall_clock(values).dt, part.removeprefix("local "))

@@ -16,11 +16,11 @@ from pathkernel.core.errors import PathKernelError
 from pathkernel.tabular.cells import all_text, as_text, place_of
 from pathkernel.tabular.decisions import FINGERPRINT, checked, file_fingerprints, read_decisions, row_fingerprints
 from pathkernel.tabular.files import READERS, read_grid
-from pathkernel.tabular.folders import Folder, file_name
+from pathkernel.tabular.folders import ExampleFolder, file_name
 from pathkernel.tabular.formats.grid import Changes, Grid
 from pathkernel.tabular.formats.textfiles import format_suffix
 from pathkernel.tabular.reading import read_target
-from pathkernel.tabular.relabelling import Amounts, Classes, label_column
+from pathkernel.tabular.relabelling import Amounts, Classes, LabelOptions, label_column
 from pathkernel.tabular.spelling import spelling
 from pathkernel.tabular.style import Style
 
@@ -49,6 +49,7 @@ def apply(
     out: str | os.PathLike[str],
     target: str | None = None,
     new_labels: bool = False,
+    task: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
     decimal: str | None = None,
@@ -64,6 +65,7 @@ def apply(
         out: Where to write. Nothing is overwritten.
         target: The table's column of labels. A folder needs none.
         new_labels: Whether a row may get a class that the data does not have yet. Otherwise that is taken for a slip.
+        task: ``"classification"`` or ``"regression"``, where the labels do not show it.
         encoding: The text's encoding, where it is not detected.
         sheet: The workbook's sheet, where it is not the first that has ``target``.
         decimal: ``"point"`` or ``"comma"``, where labels that are numbers can be read in two ways.
@@ -84,20 +86,24 @@ def apply(
         ...     out.read_text().split()
         ['text,kind', 'Hello,ham', 'Lunch?,ham', 'WIN,spam']
     """
-    data, out = Path(data), Path(out)
-    if out.is_symlink() or (out.exists() and not (data.is_dir() and out.is_dir() and not any(out.iterdir()))):
-        raise PathKernelError(f"{out} already exists, and nothing is overwritten. Choose a new name.")
-    if out.resolve().is_relative_to(data.resolve()):
-        raise PathKernelError(f"{out} is inside {data}, and would become part of the data. Choose another place.")
     if isinstance(decisions, pd.DataFrame):
         table = checked(decisions if "row" in decisions else decisions.reset_index(names="row"), "The table")
     else:
         table = read_decisions(decisions)
-    folder = Folder.at(data)
-    if folder is not None:
-        return correct_folder(folder, table, out, new_labels)
     style = Style(decimal=decimal, encoding=encoding, sheet=sheet)
-    return correct_table(*read_target(data, target, style), table, out, style, new_labels)
+    return correct(Path(data), table, Path(out), LabelOptions(target, task, style, new_labels))
+
+
+def correct(data: Path, decisions: pd.DataFrame, out: Path, options: LabelOptions) -> Corrections:
+    is_empty_folder = data.is_dir() and out.is_dir() and not any(out.iterdir())
+    if out.is_symlink() or (out.exists() and not is_empty_folder):
+        raise PathKernelError(f"{out} already exists, and nothing is overwritten. Choose a new name.")
+    if out.resolve().is_relative_to(data.resolve()):
+        raise PathKernelError(f"{out} is inside {data}, and would become part of the data. Choose another place.")
+    folder = ExampleFolder.at(data)
+    if folder is None:
+        return correct_table(data, decisions, out, options)
+    return correct_folder(folder, decisions, out, options.new_labels)
 
 
 @contextmanager
@@ -154,10 +160,8 @@ def sort_out(decisions: pd.DataFrame, labels: Classes | Amounts) -> tuple[Correc
 # Tables
 
 
-def correct_table(
-    grid: Grid, target: str, decisions: pd.DataFrame, out: Path, style: Style, new_labels: bool
-) -> Corrections:
-    path = grid.path
+def correct_table(path: Path, decisions: pd.DataFrame, out: Path, options: LabelOptions) -> Corrections:
+    grid, target = read_target(path, options.target, options.style)
     if path.is_file() and READERS.get(format_suffix(out)) != READERS[format_suffix(path)]:
         raise PathKernelError(f"The copy is in the format of {path.name}. Give --out a name that ends likewise.")
     texts = all_text(grid.cells)
@@ -169,7 +173,7 @@ def correct_table(
     check_fingerprints(decisions, lambda rows: row_fingerprints(texts.loc[rows]), path)
     if FINGERPRINT not in decisions:
         check_quotes(decisions, texts.drop(columns=target), path)
-    labels = label_column(grid.cells[target], grid.separator, style, allow_new=new_labels)
+    labels = label_column(grid.cells[target], grid.separator, options)
     corrections, cells = sort_out(decisions, labels)
     changes = Changes(target, cells, set(corrections.dropped))
     with drafted(out) as draft:
@@ -211,7 +215,7 @@ def check_copy(texts: pd.DataFrame, changes: Changes, copy: Grid, path: Path) ->
 # Folders
 
 
-def correct_folder(folder: Folder, decisions: pd.DataFrame, out: Path, new_labels: bool) -> Corrections:
+def correct_folder(folder: ExampleFolder, decisions: pd.DataFrame, out: Path, new_labels: bool) -> Corrections:
     files = {file_name(file): file for file in folder.files}
     decisions = decisions.set_axis(names_in(folder, decisions.index), axis=0)
     if decisions.index.has_duplicates:
@@ -228,7 +232,7 @@ def correct_folder(folder: Folder, decisions: pd.DataFrame, out: Path, new_label
     return corrections
 
 
-def names_in(folder: Folder, rows: pd.Index) -> list[str]:
+def names_in(folder: ExampleFolder, rows: pd.Index) -> list[str]:
     """The folder's own name for each row's file. A row's path may start anywhere above, so the folder can move."""
     inside: Mapping[tuple[str, ...], str] = {
         tuple(map(file_name, file.relative_to(folder.path).parts)): file_name(file) for file in folder.files
@@ -254,7 +258,7 @@ def copy_without(source: Path, copy: Path, files: Collection[Path]) -> None:
         os.chmod(parent, os.stat(parent).st_mode | 0o700)
 
 
-def moved_path(folder: Folder, file: Path, label: str) -> Path:
+def moved_path(folder: ExampleFolder, file: Path, label: str) -> Path:
     """Where a file belongs with this ``label``, from the top of the folder. It stays in its split."""
     if label.startswith(".") or any(mark in label for mark in "/\\\0"):
         raise PathKernelError(f"{label!r} cannot be the name of a class's folder. Choose another label.")

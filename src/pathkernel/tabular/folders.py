@@ -47,7 +47,7 @@ def file_name(path: Path | str) -> str:
 
 
 @dataclass(frozen=True)
-class Folder:
+class ExampleFolder:
     """The examples' ``files`` under ``path``, sorted. The subfolders that name classes are ``depth`` levels down."""
 
     path: Path
@@ -56,7 +56,7 @@ class Folder:
     depth: int
 
     @classmethod
-    def at(cls, path: Path) -> "Folder | None":
+    def at(cls, path: Path) -> "ExampleFolder | None":
         """None where ``path`` is a table, be it a file or a folder of Parquet parts. One image is a folder too."""
         if not path.is_dir():
             return cls(path, "image", [path], 0) if path.suffix.lower() in IMAGE_SUFFIXES else None

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from pathkernel.core.errors import PathKernelError
-from pathkernel.tabular.cells import MISSING, Column, as_text, plain_text
-from pathkernel.tabular.spelling import cased_spelling, quoted, rival_cases, spelling
-from pathkernel.tabular.style import Task
-from pathkernel.tabular.values import Reading
+from pathkernel.tabular.cells import MISSING, CellColumn, as_text, plain_text
+from pathkernel.tabular.spelling import cased_spelling, find_column, quoted, rival_cases, spelling
+from pathkernel.tabular.style import Style, Task
+from pathkernel.tabular.values import Reading, inferred_kind
 
 MOST_NUMBERED_CLASSES = 20
 WHOLE = re.compile(r"^(-?\d+)[.,]0{1,2}$")
@@ -71,6 +71,20 @@ def look_alikes(classes: Collection[str]) -> set[str]:
     return {mark for mark, alike in found.items() if alike > len(classes) / 2}
 
 
+def declared_labels(target: str, task: str | None, style: Style) -> tuple[str | None, bool]:
+    """The task, as far as the user has set it, and whether the target's declared type asks for its labels verbatim."""
+    for name, kind in style.types.items():
+        if find_column(name, [target]):
+            verbatim = kind != "number"
+            return task or (Task.CLASSIFICATION if verbatim else Task.REGRESSION), verbatim
+    return task, False
+
+
+def label_kind(cells: pd.Series) -> str:
+    """Labels are numbers or categories. Whatever its column is called, a count of days is a number to predict."""
+    return "number" if inferred_kind(CellColumn.of(cells.rename(""))) == "number" else "category"
+
+
 def task_of(values: pd.Series) -> Task | None:
     """The task that a typed column of labels shows. None for texts, which are classes if enough of them repeat."""
     if not pd.api.types.is_float_dtype(values):
@@ -83,29 +97,35 @@ def task_of(values: pd.Series) -> Task | None:
 
 
 def read_labels(
-    cells: pd.Series, values: pd.Series, task: Task | None, *, verbatim: bool
+    cells: pd.Series, values: pd.Series, task: str | None, *, verbatim: bool
 ) -> tuple[np.ndarray, list[str]]:
     """Floats for regression, or strings for classification; and notes. ``values`` are the typed ``cells``."""
     task = task or task_of(values)
     if task == Task.REGRESSION:
         if not pd.api.types.is_float_dtype(values) or values.isna().any():
-            column = Column.of(cells)
+            column = CellColumn.of(cells)
             example = column.first(Reading.of(column, "number").missing)
             raise PathKernelError(
                 f"The target {cells.name!r} has {example}, which is no number. Correct it, or empty the cell."
             )
         return values.to_numpy(float), []
-    if verbatim:
-        return label_texts(cells).to_numpy(object), []
-    labels, notes = label_texts(cells), list[str]()
-    if not pd.api.types.is_float_dtype(values):
-        labels, notes = in_one_order(labels)
-    classes, merges = merge_spellings(labels)
+    classes, notes = read_classes(cells, verbatim=verbatim)
     if task is None and len(set(classes)) > len(classes) / 2:
         raise PathKernelError(
             f"Most values of {cells.name!r} occur once, so they do not look like classes. "
             "Choose another --target, or pass --task classification."
         )
+    return classes, notes
+
+
+def read_classes(cells: pd.Series, *, verbatim: bool) -> tuple[np.ndarray, list[str]]:
+    """Each row's class, and notes. With ``verbatim``, no two spellings are merged."""
+    if verbatim:
+        return label_texts(cells).to_numpy(object), []
+    labels, notes = label_texts(cells), list[str]()
+    if label_kind(cells) != "number":  # where 1,2 is no pair of labels
+        labels, notes = in_one_order(labels)
+    classes, merges = merge_spellings(labels)
     return classes, notes + merges
 
 

@@ -9,19 +9,27 @@ import pandas as pd
 
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.progress import progress
-from pathkernel.tabular.cells import Column, all_text, as_text, left_out
+from pathkernel.tabular.cells import CellColumn, all_text, as_text, left_out
 from pathkernel.tabular.dataset import Dataset, SourceRows
 from pathkernel.tabular.features import DECLARED_KINDS
 from pathkernel.tabular.files import read_grid
-from pathkernel.tabular.folders import Folder, file_name, table_hint
+from pathkernel.tabular.folders import ExampleFolder, file_name, table_hint
 from pathkernel.tabular.formats.grid import Grid
 from pathkernel.tabular.formats.textfiles import TextFile
 from pathkernel.tabular.image_columns import find_images, names_images, read_thumbnails
 from pathkernel.tabular.kinds import is_constant
-from pathkernel.tabular.labels import find_labelled, known_labels, label_texts, merge_spellings, read_labels
+from pathkernel.tabular.labels import (
+    declared_labels,
+    find_labelled,
+    known_labels,
+    label_kind,
+    label_texts,
+    merge_spellings,
+    read_labels,
+)
 from pathkernel.tabular.spelling import column_named, find_column, list_columns, quoted
 from pathkernel.tabular.style import Style, Task
-from pathkernel.tabular.values import Reading, inferred_kind, read_values
+from pathkernel.tabular.values import Reading, read_values
 
 FEWEST_EXAMPLES = 10
 AUDIT_START = ["row", "label", "suggested"]
@@ -50,7 +58,7 @@ def read_labelled(
     Raises:
         PathKernelError: The data cannot be read, is ambiguous, or is too little to learn from.
     """
-    folder = Folder.at(path)
+    folder = ExampleFolder.at(path)
     if folder is None:
         data = labelled_table(path, target, task, ignore, style)
     elif task == Task.REGRESSION:
@@ -87,9 +95,9 @@ def read_new(
     """
     if not path.exists():
         raise PathKernelError(f"There is no file or folder {path}. Check the path.")
-    folder = Folder.at(path)
+    folder = ExampleFolder.at(path)
     if target is None and "text" in kinds.values() and path.is_file() and path.suffix.lower() in (".txt", ".md"):
-        folder = Folder(path, "text", [path], 0)
+        folder = ExampleFolder(path, "text", [path], 0)
     if folder is None:
         return new_table(read_grid(path, kinds, style), kinds, target, classes, style, fallback)
     if list(kinds.values()) != [folder.kind]:
@@ -116,7 +124,7 @@ def read_target(path: Path, target: str | None, style: Style) -> tuple[Grid, str
     return grid, column_named(target, grid.cells.columns)
 
 
-def labelled_table(path: Path, target: str | None, task: Task | None, ignore: Collection[str], style: Style) -> Dataset:
+def labelled_table(path: Path, target: str | None, task: str | None, ignore: Collection[str], style: Style) -> Dataset:
     grid, target = read_target(path, target, style)
     columns = grid.cells.columns
     ignored = {column_named(name, columns) for name in ignore} - {target}
@@ -128,15 +136,12 @@ def labelled_table(path: Path, target: str | None, task: Task | None, ignore: Co
             "`pathkernel apply` writes the corrections that you made in it into a copy of your own file."
         )
     declared = {column_named(name, columns): kind for name, kind in style.types.items()}
-    verbatim = declared.get(target, "number") != "number"
-    if declared.pop(target, None):
-        task = task or (Task.CLASSIFICATION if verbatim else Task.REGRESSION)
+    declared.pop(target, None)
+    task, verbatim = declared_labels(target, task, style)
     cells, notes = with_a_label(grid.cells, target, verbatim)
     used = [name for name in columns if name not in ignored]
     images, lost = image_columns(cells[used].drop(columns=target), declared, path)
-    # A label that counts days is a number to predict, not a date.
-    is_number = not verbatim and inferred_kind(Column.of(cells[target].rename(""))) == "number"
-    kinds = declared | {target: "number" if is_number else "category"}
+    kinds = declared | {target: "category" if verbatim else label_kind(cells[target])}
     data = typed(grid, cells, [name for name in used if name not in lost], kinds, images, target, style, INFERRED)
     labels, merges = read_labels(cells[target].loc[data.table.index], data.table.pop(target), task, verbatim=verbatim)
     if all(name not in images and is_constant(data.table[name]) for name in data.table):
@@ -161,8 +166,9 @@ def image_columns(
     cells: pd.DataFrame, declared: Mapping[str, str], path: Path
 ) -> tuple[dict[str, pd.Series], dict[str, str]]:
     """The columns of images, and a note on each column that names images which are not there."""
-    images, lost = {}, {}
-    for name in cells:
+    images: dict[str, pd.Series] = {}
+    lost: dict[str, str] = {}
+    for name in cells.columns:
         holds_images = declared[name] == "image" if name in declared else names_images(cells[name])
         if not holds_images:
             continue
@@ -190,7 +196,8 @@ def typed(
     fallback: Style,
 ) -> Dataset:
     """The ``used`` columns as values, for the rows whose ``images`` can be read. It has no labels yet."""
-    notes, shown = list(grid.notes), {}
+    notes = list(grid.notes)
+    shown: dict[int, bytes] = {}
     for column in reversed(list(images.values())):  # pages show the first
         shown, unreadable = read_thumbnails(column.loc[cells.index].to_dict())
         cells = cells.loc[list(shown)]
@@ -226,13 +233,13 @@ def new_table(
     labels = cells[given].loc[data.table.index]
     if classes:
         return with_labels(data, known_labels(label_texts(labels), classes))
-    return with_labels(data, Reading.of(Column.of(labels), "number").settle(data.style).to_numpy(float))
+    return with_labels(data, Reading.of(CellColumn.of(labels), "number").settle(data.style).to_numpy(float))
 
 
 # Folders
 
 
-def labelled_folder(folder: Folder, style: Style, all_splits: bool) -> Dataset:
+def labelled_folder(folder: ExampleFolder, style: Style, all_splits: bool) -> Dataset:
     files = [file for file in folder.files if folder.label(file)]
     if not files:
         advice = table_hint(folder.path) or "Put each class's examples in a subfolder."
@@ -255,7 +262,7 @@ def labelled_folder(folder: Folder, style: Style, all_splits: bool) -> Dataset:
     return with_labels(data, labels, [*notes, *merges])
 
 
-def read_files(folder: Folder, files: list[Path], style: Style, *, column: str) -> Dataset:
+def read_files(folder: ExampleFolder, files: list[Path], style: Style, *, column: str) -> Dataset:
     """One row for each readable file, labelled with its subfolder."""
     thumbnails = None
     if folder.kind == "image":

@@ -10,7 +10,7 @@ import pandas as pd
 
 from pathkernel.core.errors import PathKernelError
 from pathkernel.tabular.cells import as_text, plain_text
-from pathkernel.tabular.labels import known_labels, label_texts, merge_spellings, task_of
+from pathkernel.tabular.labels import declared_labels, known_labels, label_kind, label_texts, read_classes, task_of
 from pathkernel.tabular.numbers import as_numbers
 from pathkernel.tabular.spelling import quoted, suggestion
 from pathkernel.tabular.style import Decimal, Style, Task
@@ -20,16 +20,27 @@ AROUND_AMOUNT = re.compile(r"[-+−(]?([^\d.,+−-]*)[-+−]?[\d.,' ]*\d(?:[eE][
 
 
 @dataclass(frozen=True)
+class LabelOptions:
+    """Where a table's labels are and how they are read, and whether a class may be added."""
+
+    target: str | None
+    task: str | None
+    style: Style
+    new_labels: bool
+
+
+@dataclass(frozen=True)
 class Classes:
     """A column of classes. A new label is written exactly as the file writes that class elsewhere."""
 
     cells: pd.Series
     allow_new: bool
+    verbatim: bool = False
 
     @cached_property
     def given(self) -> pd.Series:
         """Each row's class."""
-        return pd.Series(merge_spellings(label_texts(self.cells))[0], self.cells.index, object)
+        return pd.Series(read_classes(self.cells, verbatim=self.verbatim)[0], self.cells.index, object)
 
     @cached_property
     def names(self) -> list[str]:
@@ -87,7 +98,7 @@ class Amounts:
         return pd.Series(~same, labels.index)
 
     def cells_for(self, labels: pd.Series) -> dict[Any, Any]:
-        model = self.cells[self.given.fillna(0).abs().idxmax()]  # a zero often lacks the unit
+        model = self.cells.iloc[int(self.given.fillna(0).abs().argmax())]  # a zero often lacks the unit
         return {row: self._like(model, number) for row, number in self.read(labels).items()}
 
     def _like(self, model: Any, number: float) -> Any:
@@ -101,11 +112,15 @@ class Amounts:
         return f"{'-' if number < 0 else ''}{currency}{digits}{unit}"
 
 
-def label_column(cells: pd.Series, separator: str | None, style: Style, *, allow_new: bool) -> Classes | Amounts:
+def label_column(cells: pd.Series, separator: str | None, options: LabelOptions) -> Classes | Amounts:
     """The column of labels, as `read_labelled` would take it."""
-    frame = cells.to_frame("label")
-    values, style, _ = read_values(frame, kinds={}, separator=separator, style=style, fallback=Style())
-    numbers = values["label"]
-    if task_of(numbers.dropna()) == Task.REGRESSION:
-        return Amounts(cells, numbers, style.decimal)
-    return Classes(cells, allow_new)
+    task, verbatim = declared_labels(str(cells.name), options.task, options.style)
+    if task != Task.CLASSIFICATION:
+        kinds = {str(cells.name): label_kind(cells)}
+        values, style, _ = read_values(
+            cells.to_frame(), kinds=kinds, separator=separator, style=options.style, fallback=Style()
+        )
+        numbers = values[cells.name]
+        if pd.api.types.is_float_dtype(numbers) and (task or task_of(numbers.dropna())) == Task.REGRESSION:
+            return Amounts(cells, numbers, style.decimal)
+    return Classes(cells, options.new_labels, verbatim)

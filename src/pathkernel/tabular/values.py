@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pathkernel.core.errors import PathKernelError
-from pathkernel.tabular.cells import Column, as_text
+from pathkernel.tabular.cells import CellColumn, as_text
 from pathkernel.tabular.dates import COMPACT_DATE, as_dates, as_times, may_be_counted
 from pathkernel.tabular.numbers import as_numbers
 from pathkernel.tabular.style import DateOrder, Decimal, Style
@@ -36,7 +36,7 @@ NOTATIONS = {
 }
 
 
-def inferred_kind(column: Column) -> str | None:
+def inferred_kind(column: CellColumn) -> str | None:
     """One of `NOTATIONS`, or None for categories and text."""
     valued = [cell for cell, has_value in zip(column.distinct, column.valued, strict=True) if has_value]
     sample = valued[:: len(valued) // SAMPLE + 1]
@@ -54,12 +54,12 @@ def inferred_kind(column: Column) -> str | None:
 class Reading:
     """A column as numbers, dates or times, in each style that reads the most of its cells."""
 
-    column: Column
+    column: CellColumn
     kind: str
     styles: dict[Any, pd.Series]
 
     @classmethod
-    def of(cls, column: Column, kind: str) -> "Reading":
+    def of(cls, column: CellColumn, kind: str) -> "Reading":
         notation = NOTATIONS[kind]
         found = {style: notation.parse(column.distinct, style) for style in notation.styles}
         most = max(values.count() for values in found.values())
@@ -100,7 +100,7 @@ class Reading:
 
 def agreed_style(readings: Sequence[Reading], kind: str) -> Any:
     """The style that all columns of this kind with only one reading agree on, or None."""
-    shown = set()
+    shown: set[str] = set()
     for reading in readings:
         if reading.kind == kind and len(reading.styles) == 1:
             shown.update(reading.styles)
@@ -123,7 +123,7 @@ def read_values(
     cells: pd.DataFrame, *, kinds: Mapping[str, str | None], separator: str | None, style: Style, fallback: Style
 ) -> tuple[pd.DataFrame, Style, dict[str, list[str]]]:
     """Typed columns, the file's style, and each column's notes. Columns that are not in ``kinds`` are inferred."""
-    columns = {name: Column.of(cells[name]) for name in cells.columns}
+    columns = {name: CellColumn.of(cells[name]) for name in cells.columns}
     readings = {}
     for name, column in columns.items():
         kind = kinds[name] if name in kinds else inferred_kind(column)

@@ -37,7 +37,7 @@ def lines_of(text: str) -> io.StringIO:
 
 def rows_of(lines: io.StringIO, separator: str, *, quoted: bool = True, strict: bool = True) -> Any:
     csv.field_size_limit(MOST_BYTES)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting, strict=strict)
 
 
@@ -114,13 +114,12 @@ class DelimitedGrid(Grid):
         bare = rf"[^{separator}\r\n]*?"
         content = rf'"(?:[^"]|"")*+"|{bare}' if self.quoted else bare
         pattern = re.compile(rf" *+({content}) *(?:({separator})|(?=[\r\n])|\Z)")
-        for reached in range(place + 1):
-            match = pattern.match(self.file.text, start)
-            assert match is not None
-            start = match.end()
-            if reached < place and not match[2]:  # the row ends early
-                return start, start, self.separator * (place - reached) + self._cell_text(text, "")
-        return *match.span(1), self._cell_text(text, match[1])
+        for reached, match in enumerate(pattern.finditer(self.file.text, start)):
+            if reached == place:
+                break
+            if not match[2]:  # the row ends early
+                return match.end(), match.end(), self.separator * (place - reached) + self._cell_text(text, "")
+        return match.start(1), match.end(1), self._cell_text(text, match[1])
 
     def _cell_text(self, text: str, old: str) -> str:
         needs_quotes = text.startswith('"') or any(mark in text for mark in (self.separator, "\r", "\n"))

@@ -39,7 +39,7 @@ class ParquetGrid(Grid):
         parts = open_parts(path)
         check_cells(parts.count_rows(), len(parts.schema))
         table = parts.to_table()
-        columns = {}
+        columns: dict[str, Any] = {}
         for name in table.column_names:
             if name != "__index_level_0__":
                 columns.update(leaves(name, table[name], wanted))

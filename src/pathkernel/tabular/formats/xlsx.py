@@ -176,7 +176,8 @@ def move_attachments(package: Package, sheet: str, removal: RowRemoval) -> None:
         parts += package.related(sheet, kind).values()
     for part in parts:
         for element in package.tree(part).xpath("descendant-or-self::*[@ref or @sqref or local-name()='sqref']"):
-            move_element(element, removal)
+            if etree.QName(element).localname != "selection":
+                move_element(element, removal)
     for part in package.related(sheet, "vmlDrawing").values():
         package.parts[part] = NOTE_SHAPE.sub(lambda shape: moved_note(shape, removal), package.parts[part])
 
@@ -188,7 +189,7 @@ def move_element(element: Any, removal: RowRemoval) -> None:
         element.set(attribute, remaining)
     elif remaining:
         element.text = remaining
-    elif etree.QName(element).localname != "selection":
+    else:
         remove_element(element if attribute else element.getparent())
 
 
