@@ -6,6 +6,7 @@ import torch
 from torch import optim
 
 import pathkernel as pk
+from pathkernel.replay.opening import open_replica
 from tests.models import MODELS, classify
 from tests.training import assert_adds_up, assert_same_state
 
@@ -55,3 +56,12 @@ def followed(path, loop, *, loss=classify, queries=None, tolerance=1e-10, **opti
     assert_adds_up(why, tolerance)
     assert torch.equal(torch.get_rng_state(), after_plain)
     return run, why
+
+
+def replayed(path, model, loss, regularizer=None, **options):
+    """A replica that has taken every step from the start, with all checks and no help from checkpoints."""
+    replica = open_replica(path, model, loss, regularizer=regularizer, data=None, steps=None, **options)
+    with replica.working():
+        replica.seek(0)
+        replica.advance(replica.recording.steps)
+    return replica

@@ -1,4 +1,4 @@
-"""Records a Lightning ``Trainer``'s run: a callback, and a mark for the method that gives each example's loss."""
+"""Records a Lightning ``Trainer``'s run: a callback, and a mark for the method that gives the loss."""
 
 import os
 import warnings
@@ -10,8 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
-from torch import Tensor
-from torch.optim import Optimizer
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from pathkernel.core import randomness, torch_private
@@ -26,9 +25,25 @@ __all__ = ["Record", "loss", "regularizer"]
 
 
 def loss(method: Callable[[Any, Batch], Any]) -> Callable[..., Any]:
-    """Marks the module's method ``(self, batch)`` that returns one loss for each example.
+    """Marks the module's method that computes the loss, which ``training_step`` then calls.
 
-    It is what ``pk.load`` needs as the loss. Without :class:`Record`, and in validation, it is an ordinary method.
+    Without ``Record``, and in validation, it is an ordinary method. A replay calls it on a copy of the module that
+    has no trainer, so logging stays in ``training_step``.
+
+    Args:
+        method: ``method(self, batch)`` returns one number, ``(B,)`` losses or ``(B, tokens)`` losses, or a tuple
+            that begins with those.
+
+    Returns:
+        The marked method. It is what ``pk.load`` takes as the loss.
+
+    Examples:
+        >>> class Model(LightningModule):
+        ...     @loss
+        ...     def error(self, batch):
+        ...         return (self(batch[0]) - batch[1]).square().mean()
+        ...     def training_step(self, batch):
+        ...         return self.error(batch)
     """
 
     @wraps(method)
@@ -36,7 +51,7 @@ def loss(method: Callable[[Any, Batch], Any]) -> Callable[..., Any]:
         callback, recorder = _recording(module)
         if callback is None or recorder is None or method is not callback.marked["loss"]:  # called through super()
             return method(module, batch)
-        if callback.ids is None and len(module.trainer.fit_loop._combined_loader.flattened) > 1:
+        if callback.ids is None and _count_training_loaders(module.trainer) > 1:
             raise RecordingError("With several training loaders the examples are unknown. Give Record `ids=`.")
         return recorder.loss(batch, callback.ids and callback.ids(batch))
 
@@ -45,7 +60,20 @@ def loss(method: Callable[[Any, Batch], Any]) -> Callable[..., Any]:
 
 
 def regularizer(method: Callable[[Any], Tensor]) -> Callable[..., Tensor]:
-    """Marks the module's method ``(self)`` that returns a penalty on the weights, which training adds to the loss."""
+    """Marks the module's method that computes a term without examples, which ``training_step`` adds to the loss.
+
+    Args:
+        method: ``method(self)`` returns one number, such as a penalty on the weights.
+
+    Returns:
+        The marked method. It is what ``pk.load`` takes as ``regularizer``.
+
+    Examples:
+        >>> class Model(LightningModule):
+        ...     @regularizer
+        ...     def penalty(self):
+        ...         return 1e-4 * self.head.weight.abs().sum()
+    """
 
     @wraps(method)
     def marked(module: Any) -> Tensor:
@@ -59,11 +87,21 @@ def regularizer(method: Callable[[Any], Tensor]) -> Callable[..., Tensor]:
 
 
 class Record(Callback):
-    """Records ``trainer.fit`` into the new folder ``path``, without changing the training.
+    """Records ``trainer.fit``, without changing the training.
 
-    Examples are known by their index in the dataset, or by what ``ids(batch)`` returns. With ``ckpt_path``, the
-    recording goes on from that checkpoint. ``disk`` is the budget for the recording's own checkpoints. The folder
-    contains the training data.
+    The module marks its loss with ``@pathkernel.lightning.loss``. With ``ckpt_path``, the recording goes on from that
+    checkpoint. The average that a ``WeightAveraging`` callback keeps is recorded too.
+
+    Args:
+        path: A new or empty folder. It will contain the training data.
+        ids: ``ids(batch)`` gives each example's integer or string. By default it is the index in the dataset.
+        disk: The budget for the recording's own checkpoints, such as ``"20GB"``.
+
+    Raises:
+        PathKernelError: From ``fit``, if the folder is in use, no method is marked, or the strategy shards the model.
+
+    Examples:
+        >>> trainer = Trainer(callbacks=[Record("runs/first")], logger=False)  # doctest: +SKIP
     """
 
     def __init__(
@@ -78,10 +116,7 @@ class Record(Callback):
         if stage != "fit":
             return
         _check(trainer, pl_module)
-        self._remove_hooks(trainer)
-        # No callback hook sees a loader before it is iterated over, or the clipping of gradients.
-        vars(trainer.strategy)["process_dataloader"] = partial(self._follow, trainer)
-        vars(trainer.precision_plugin)["clip_grad_by_norm"] = partial(self._clip, trainer)
+        _intercept_loaders(trainer, partial(self._follow, trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._fitting = not trainer.fast_dev_run  # type: ignore[attr-defined]
@@ -93,12 +128,12 @@ class Record(Callback):
         self._close(complete=True)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._remove_hooks(trainer)
+        _intercept_loaders(trainer, None)
         self._close(complete=False)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self._remove_hooks(trainer)
+            _intercept_loaders(trainer, None)
             self._close(complete=True)
 
     def recorder(self, trainer: Trainer, loader: Any = None) -> Recorder | None:
@@ -110,7 +145,6 @@ class Record(Callback):
                     f"{self.path} holds a run, and recording never overwrites. Delete it, choose another folder, or "
                     "go on with it: fit(..., ckpt_path=...)."
                 )
-            _warn_of_averaging(trainer)
             self.marked = {role: _marked(module, role) for role in ("loss", "regularizer")}
             self._recorder = record(
                 self.path,
@@ -118,6 +152,7 @@ class Record(Callback):
                 trainer.optimizers,
                 _on_module(self.marked["loss"]),
                 regularizer=_on_module(self.marked["regularizer"]),
+                ema=_average_of(trainer),
                 resume=trainer.ckpt_path is not None,
                 disk=self._disk,
                 data=loader,
@@ -128,17 +163,6 @@ class Record(Callback):
         loader = type(trainer.strategy).process_dataloader(trainer.strategy, loader)
         evaluating = trainer.validating or trainer.sanity_checking
         return loader if evaluating or self.ids else _Followed(loader, partial(self.recorder, trainer, loader))
-
-    def _clip(self, trainer: Trainer, optimizer: Optimizer, clip_val: float) -> None:
-        plugin, recorder = trainer.precision_plugin, self.recorder(trainer)
-        if recorder is None:
-            type(plugin).clip_grad_by_norm(plugin, optimizer, clip_val)
-        else:
-            recorder.clip_grad_norm_(clip_val, parameters=plugin.main_params(optimizer))
-
-    def _remove_hooks(self, trainer: Trainer) -> None:
-        vars(trainer.strategy).pop("process_dataloader", None)
-        vars(trainer.precision_plugin).pop("clip_grad_by_norm", None)
 
     def _close(self, *, complete: bool) -> None:
         recorder, self._recorder, self._fitting, self.marked = self._recorder, None, False, {}
@@ -165,18 +189,23 @@ class _Followed:
         Starting draws seeds, so it must happen now. The recorder starts it again later, from the same random state.
         """
         loader = self._loader
-        generators = {getattr(each, "generator", None) for each in (loader, getattr(loader, "sampler", None))} - {None}
-        states, own_states = randomness.capture(), {each: each.get_state() for each in generators}  # type: ignore[union-attr]
+        own_states = {}
+        for holder in (loader, getattr(loader, "sampler", None)):
+            generator: Any = getattr(holder, "generator", None)
+            if generator is not None:
+                own_states[generator] = generator.get_state()
+        states = randomness.capture()
         started = iter(loader)
         states = randomness.drawn_from(states)
 
         def batches() -> Iterator[Batch]:
             nonlocal started
-            if (recorder := self._recorder()) is not None:
+            recorder = self._recorder()
+            if recorder is not None:
                 if isinstance(loader, DataLoader):
                     torch_private.set_persistent_workers(loader, None)  # nothing would use them again
                 for generator, state in own_states.items():
-                    generator.set_state(state)  # type: ignore[union-attr]
+                    generator.set_state(state)
                 with randomness.undisturbed():
                     randomness.restore(states)
                     started = iter(recorder.batches(loader))
@@ -207,7 +236,7 @@ def _callback_of(trainer: Any) -> Record | None:
 
 def _recording(module: Any) -> tuple[Record | None, Recorder | None]:
     """None outside training, and for the copies that a replay works on, which have no trainer."""
-    trainer = module._trainer
+    trainer = _trainer_of(module)
     callback = _callback_of(trainer) if trainer is not None and trainer.training else None
     return callback, None if callback is None else callback.recorder(trainer)
 
@@ -226,11 +255,17 @@ def _on_module(method: Any) -> Any:
     return method and (lambda model, *batch: method(unwrap(model), *batch))
 
 
-def _warn_of_averaging(trainer: Any) -> None:
+def _average_of(trainer: Any) -> nn.Module | None:
     for callback in trainer.callbacks:
-        if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
-            name = type(callback).__name__
-            warnings.warn(f"The run explains the optimizer's weights, not the average that {name} keeps.", stacklevel=2)
+        if isinstance(callback, WeightAveraging):
+            return _averaged_model(callback)
+        if isinstance(callback, StochasticWeightAveraging):
+            warnings.warn(
+                "The run explains the optimizer's weights, not the average that StochasticWeightAveraging keeps. "
+                "That of WeightAveraging is recorded.",
+                stacklevel=2,
+            )
+    return None
 
 
 def _check(trainer: Trainer, module: LightningModule) -> None:
@@ -245,6 +280,29 @@ def _check(trainer: Trainer, module: LightningModule) -> None:
         )
     if _marked(module, "loss") is None:
         raise RecordingError(
-            f"{type(module).__name__} has no method marked @pathkernel.lightning.loss. Mark one that returns a loss "
-            "for each example of a batch, and call it from training_step."
+            f"{type(module).__name__} has no method marked @pathkernel.lightning.loss. Mark the one that returns the "
+            "loss of a batch, and call it from training_step."
         )
+
+
+# What Lightning does not promise to keep.
+
+
+def _intercept_loaders(trainer: Trainer, process: Callable[[Any], Any] | None) -> None:
+    """No callback hook sees a loader before it is iterated over. None puts the strategy's own method back."""
+    vars(trainer.strategy).pop("process_dataloader", None)
+    if process is not None:
+        vars(trainer.strategy)["process_dataloader"] = process
+
+
+def _trainer_of(module: Any) -> Trainer | None:
+    """The public property raises without a trainer."""
+    return module._trainer
+
+
+def _count_training_loaders(trainer: Any) -> int:
+    return len(trainer.fit_loop._combined_loader.flattened)
+
+
+def _averaged_model(callback: Any) -> nn.Module:
+    return callback._average_model

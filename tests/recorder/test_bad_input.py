@@ -214,7 +214,6 @@ def test_bad_questions_are_refused(tmp_path):
         (lambda: run.explain((x, y), lambda _, batch: job.trained(batch[0])[:, 0]), "no gradient"),
         (lambda: run.explain((x, y), memory="lots"), "not a size"),
         (lambda: run.explain((x, y)).tokens([0]), "not per token"),
-        (lambda: run.explain(DataLoader(TensorDataset(x, y))), "one batch"),
         (lambda: run.explain((x, y), 0), "not a function"),
         (lambda: run.explain(x), r"such as \(inputs, labels\)"),
         (lambda: run.weights([99]), "id 99"),

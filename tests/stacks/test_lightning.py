@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import pathkernel as pk
+from tests.loops import replayed
 
 L = pytest.importorskip("lightning.pytorch")
 
@@ -53,6 +56,13 @@ class OneCycle(Model):
 class DrawsAtTheStart(Model):
     def on_train_start(self):
         torch.rand(1)
+
+
+class Reduced(Model):
+    @pkl.loss
+    def losses(self, batch):
+        losses = super().losses(batch)
+        return losses.mean() if self.training else losses
 
 
 class Penalised(Model):
@@ -121,6 +131,7 @@ def same_weights(one, other):
         (DrawsAtTheStart, {}),
         (Penalised, {}),
         (Inheriting, {}),
+        (Reduced, {"accumulate_grad_batches": 3}),
         (Manual, {}),
     ],
 )
@@ -148,9 +159,40 @@ def test_a_loader_that_starts_before_the_optimizer_exists_shuffles_as_ever(tmp_p
     assert same_weights(trained(pkl.Record(tmp_path)), trained())
 
 
-def test_a_run_that_ends_with_averaged_weights_says_so(tmp_path):
-    with pytest.warns(UserWarning, match="EMAWeightAveraging"):
-        fit(Model, pkl.Record(tmp_path), L.callbacks.EMAWeightAveraging(), max_epochs=1)
+def test_the_average_of_a_callback_is_recorded(tmp_path):
+    model = fit(Model, pkl.Record(tmp_path), L.callbacks.EMAWeightAveraging(decay=0.8), max_epochs=2)
+    replica = replayed(tmp_path, Model(), Model.losses)
+    torch.testing.assert_close(replica.average, model.state_dict())
+
+
+@pytest.mark.parametrize(
+    "name", ["_intercept_loaders", "_trainer_of", "_count_training_loaders", "_averaged_model", "_Followed"]
+)
+def test_each_use_of_lightnings_private_names_is_reached(tmp_path, monkeypatch, name):
+    spy = Mock(wraps=getattr(pkl, name))
+    monkeypatch.setattr(pkl, name, spy)
+    fit(Model, pkl.Record(tmp_path), L.callbacks.EMAWeightAveraging(), max_epochs=1, limit_val_batches=0)
+    assert spy.called
+
+
+@pytest.mark.parametrize("width", [8, 1])
+def test_mixed_precision_replays_exactly_where_a_weight_is_used_many_times(tmp_path, width):
+    class Recurrent(Model):
+        def __init__(self):
+            super().__init__()
+            self.cell = nn.GRUCell(width, 4)
+
+        @pkl.loss
+        def losses(self, batch):
+            state = None
+            for values in batch[0].repeat(1, 4).view(len(batch[0]), -1, width).unbind(1):
+                state = self.cell(values, state)
+            return F.cross_entropy(self.net(state), batch[1], reduction="none")
+
+    model = fit(Recurrent, pkl.Record(tmp_path), precision="bf16-mixed", max_epochs=1, limit_val_batches=0)
+    replica = replayed(tmp_path, Recurrent(), Recurrent.losses)
+    assert same_weights(replica.model, model)
+    assert replica.drift.worst == 0
 
 
 def test_loss_scaling_is_followed_through_the_steps_that_it_skips(tmp_path):

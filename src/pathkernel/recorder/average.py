@@ -27,6 +27,9 @@ class MovingAverage:
         """The average's live tensors: the trainable parameters, and the buffers."""
         return {name: self._copy.parameters[name].detach() for name in self.names} | self._copy.buffers()
 
+    def is_in_the_model(self) -> bool:
+        return torch.equal(self._weights, _sample(self._flat.parameters, self._sampled))
+
     def update(self) -> Average | None:
         """The update since the last call, if there has been one."""
         old, new = self._weights, _sample(self._copy.parameters, self._sampled)

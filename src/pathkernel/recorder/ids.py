@@ -47,6 +47,7 @@ class _Yielded:
     versions: list[int]
     copy: Batch
     thread: int = field(default_factory=threading.get_ident)
+    first_use: Batch = None  # the batch that the loss first took it as, until the next one comes
 
     def intact_tensors(self) -> list[torch.Tensor] | None:
         tensors = [reference() for reference in self.tensors]
@@ -99,7 +100,7 @@ class Sources:
             yielded = self._source_of(batch, tensors)
             if yielded is None:
                 return Found(None, problem=_UNKNOWN_BATCH)
-            self._use(yielded)
+            self._use(yielded, batch)
         content, found = yielded.content(), yielded.found
         if found.origin is None:
             return found
@@ -194,13 +195,15 @@ class Sources:
         for _ in range(count):
             self._waiting.popleft().copy = None
 
-    def _use(self, yielded: _Yielded) -> None:
+    def _use(self, yielded: _Yielded, batch: Batch) -> None:
         """Those that came before it were skipped, or will be known by their tensors."""
         if yielded in self._waiting:
             self._drop_waiting(self._waiting.index(yielded))
             self._waiting.popleft()
         if self._used is not None and self._used is not yielded:
-            self._used.copy = None
+            self._used.copy = self._used.first_use = None
+        if self._used is not yielded:
+            yielded.first_use = batch
         self._used = yielded
 
     def _source_of(self, batch: Batch, tensors: list[torch.Tensor]) -> _Yielded | None:
@@ -210,13 +213,21 @@ class Sources:
                 return known
         latest = self._latest
         if latest is not None and latest.thread == threading.get_ident() and len(self._waiting) <= 1:
-            if self._used is None or self._used is latest:
-                return latest
-            # A loop that fetches one batch ahead may call the loss again on the one before.
-            again = _evidence(self._used, batch)
-            return self._used if again > 1 and again > _evidence(latest, batch) else latest
+            return self._in_step(latest, batch)
         alive = [each for each in self._by_tensor.values() if each is not None]
         return self._best([*self._waiting, self._used, *alive], batch)
+
+    def _in_step(self, latest: _Yielded, batch: Batch) -> _Yielded | None:
+        """The loop takes one batch at a time, so whatever it made of it, this is the latest, or the one before."""
+        used = self._used
+        if used is None:
+            return latest
+        if used is not latest:  # a loop that fetches one batch ahead may call the loss again on the one before
+            again = _evidence(used, batch)
+            return used if again > 1 and again > _evidence(latest, batch) else latest
+        # A second call that lacks all that the first had of the batch is on other data, as from a second loader.
+        is_other = not _evidence(latest, batch) and _evidence(latest, latest.first_use)
+        return None if is_other else latest
 
     def _best(self, candidates: Sequence[_Yielded | None], batch: Batch) -> _Yielded | None:
         """The one that shares the most with ``batch``, if that singles it out."""

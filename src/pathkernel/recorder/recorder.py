@@ -244,7 +244,7 @@ class Recorder:
             if self._session is not None and complete:
                 with self._guard:
                     self._session.finish(complete=True)
-                    is_replaced = bool(journal.weights.changed()) and not journal.weights_are_earlier_ones()
+                    is_replaced = self._session.holds_other_weights()
                     self._stop(flush=False)
             elif self._session is not None:
                 self._stop(flush=True, undo=journal.step == 0 and not journal.updated)

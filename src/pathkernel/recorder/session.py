@@ -158,6 +158,12 @@ class Session:
         else:
             self._writer.flush_if_due()
 
+    def holds_other_weights(self) -> bool:
+        """Whether the model's weights are neither those of a recorded step, nor their recorded average."""
+        if not self.journal.weights.changed() or self.journal.weights_are_earlier_ones():
+            return False
+        return self.training.average is None or not self.training.average.is_in_the_model()
+
     def flush(self) -> None:
         self.end_step(may_overwrite=self.manifest.unknown_edits)
         if self._writer.steps > self.manifest.steps:
