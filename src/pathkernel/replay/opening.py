@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pathkernel.core.errors import ReplayError
+from pathkernel.core.errors import PathKernelError, ReplayError
 from pathkernel.core.losses import Loss, Regularizer
 from pathkernel.core.models import FlatModel, copy_model, unwrap
 from pathkernel.replay.checks import check_same_model
@@ -30,6 +30,7 @@ def open_replica(
     data: Any,
     steps: int | None,
     optimizer: Any = None,
+    ema: bool | None = None,
 ) -> Replica:
     """A replica on a copy of ``model``. Its first step is replayed, to check that these are the recorded ones.
 
@@ -45,11 +46,14 @@ def open_replica(
     with torch.inference_mode(False):
         twin = copy_model(held.model).to(device)
         replica = Replica(recording, twin, loss, regularizer, classes_of(optimizer))
+    if ema and not recording.has_average:
+        raise PathKernelError("This run has no moving average. Record it with pk.record(..., ema=module).")
     with replica.working():
         replica.flat.set_parameters(recording.checkpoint(0).parameters)
         replica.seek(0)
         replica.advance(min(1, recording.steps))
-        earlier = None if steps is not None else _earlier_step(replica, held)
+        replica.deploys_average = _holds_the_average(replica, held) if ema is None else ema
+        earlier = None if steps is not None or replica.deploys_average else _earlier_step(replica, held)
     if earlier is not None:
         replica.recording = Recording(folder, device=device, data=data, steps=earlier)
     elif not recording.complete:
@@ -72,6 +76,15 @@ def _device_for(recording: Recording, given: torch.device) -> torch.device:
             f"same. Open it on a machine that has one."
         )
     return torch.empty(0, device=recorded).device
+
+
+def _holds_the_average(replica: Replica, held: FlatModel) -> bool:
+    """Whether the weights of ``held`` are the moving average at the end of the run."""
+    if not replica.recording.has_average or any(weight.is_meta for weight in held.tensors):
+        return False
+    replica.seek(replica.recording.steps)
+    weights = {name: held.parameters[name] for name in replica.recording.trained if name in replica.average}
+    return distance(weights, replica.average) < 0.1 * distance(weights, replica.flat.parameters)
 
 
 def _earlier_step(replica: Replica, held: FlatModel) -> int | None:

@@ -130,6 +130,7 @@ class Replica:
         self.device = self.flat.device
         self.position = 0
         self.average: dict[str, Tensor] = {}  # the moving average. Its tensors are replaced, and never written to
+        self.deploys_average = False  # whether questions are about that, and not about the optimizer's weights
         eps = max(torch.finfo(tensor.dtype).eps for tensor in self.flat.tensors if tensor.is_floating_point())
         self.drift = Drift(manifest, self.device, eps)
         self.reads = DeferredReads()  # the checks of a replay wait here
@@ -239,14 +240,22 @@ class Replica:
         ends = self.recording.manifest.attributes
         self.flat.set_attributes({name: last for name, (_, last) in ends.items()})
 
+    def deploy(self) -> None:
+        """As ``evaluate``, with the weights that questions are about. Seek before playing on."""
+        self.evaluate()
+        if self.deploys_average:
+            parameters = {name: value for name, value in self.average.items() if name in self.flat.parameters}
+            self.flat.set_parameters(parameters)
+            self.flat.set_buffers(self.flat.buffers() | self.average)
+
     def plain_recurrence(self) -> AbstractContextManager:
         """cuDNN's recurrent layers have no gradient in eval mode, and no second derivative."""
         recurrent = self.device.type == "cuda" and any(isinstance(each, nn.RNNBase) for each in self.flat.modules)
         return backends.set_to({"cudnn.enabled": False} if recurrent else {})
 
     def export(self) -> nn.Module:
-        """A copy of the model as it stands, in eval mode, with the parameters frozen that were never trained."""
-        self.evaluate()
+        """A copy of the model as deployed, with the parameters frozen that were never trained."""
+        self.deploy()
         return copy_model(self.model)
 
     def moves(self, event: Update) -> Iterator[Move]:

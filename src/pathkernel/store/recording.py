@@ -76,8 +76,6 @@ class Recording(ExampleSource):
         self.optimizer_names: list[str] = [each.name for each in self.manifest.optimizers]
         self.checkpoints: dict[int, Entry] = {entry["step"]: entry for entry in self.manifest.checkpoints}
         self.bounds = sorted({*self.checkpoints, self.steps})  # of the stretches that are replayed in one go
-        self.render: Any = None
-        self.classes: Sequence[str] | None = None
         device = device or torch.device("cpu")
         self._logs = [Log(*pair, device, data) for pair in zip(folders, self._manifests, strict=True)]
 
