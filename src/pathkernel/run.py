@@ -22,8 +22,9 @@ from pathkernel.kernels import Kernel, tangent
 from pathkernel.kernels.movement import FeatureMovement, feature_movement
 from pathkernel.kernels.path import STEPS, PathKernel
 from pathkernel.replay.opening import open_replica
+from pathkernel.replay.relabelling import Relabelling
 from pathkernel.replay.replica import Replica
-from pathkernel.replay.retraining import checked_weights, retrain
+from pathkernel.replay.retraining import by_id, checked_weights, retrain
 from pathkernel.report import Render
 from pathkernel.results import Audit, Display, Effects, Explanation, KernelMachine, Similarity, Subject
 from pathkernel.results.effects import Retraining
@@ -44,6 +45,8 @@ def load(
     regularizer: Regularizer | None = None,
     data: Any = None,
     steps: int | None = None,
+    optimizer: Any = None,
+    ema: bool | None = None,
     render: Render | None = None,
     classes: Sequence[str] | None = None,
     memory: Size | None = None,
@@ -60,6 +63,9 @@ def load(
         regularizer: The penalty that was recorded, if there was one.
         data: The training loader, for a run whose augmented views were not all stored.
         steps: Opens only that many steps.
+        optimizer: The optimizer or its class, or a list of them, if it is neither torch's nor registered.
+        ema: Whether questions are about the recorded moving average of the weights. By default they are if ``model``
+            holds that average.
         render: How reports show an example, which it is given as a batch of one.
         classes: The names of integer labels, for reports.
         memory: The budget to work in, such as ``"2GB"``. By default 8 GB, or half of what is free on a GPU.
@@ -82,7 +88,9 @@ def load(
         ...     pk.load(folder, model, loss).explain(x[:3]).contributions.shape
         torch.Size([3, 8])
     """
-    replica = open_replica(path, model, loss, regularizer=regularizer, data=data, steps=steps)
+    replica = open_replica(
+        path, model, loss, regularizer=regularizer, data=data, steps=steps, optimizer=optimizer, ema=ema
+    )
     return Run(replica, Display(render, classes), memory_budget(memory, replica.device))
 
 
@@ -194,8 +202,15 @@ class Run:
         with self._replica.working():
             return weight_shares(self._replica, selected_ids(ids, self._recording.ids))
 
-    def retrain(self, drop: Iterable[Id] = (), *, reweight: Mapping[Id, float] | None = None) -> nn.Module:
-        """Runs the same training again, with some examples dropped or reweighted.
+    def retrain(
+        self,
+        drop: Iterable[Id] = (),
+        *,
+        reweight: Mapping[Id, float] | None = None,
+        relabel: Mapping[Id, Any] | None = None,
+        label_key: int | str | None = None,
+    ) -> nn.Module:
+        """Runs the same training again, with some examples dropped, reweighted or relabelled.
 
         Batches, denominators, learning rates and random numbers stay as recorded, and clipping is done afresh. A
         dropped example still passes through BatchNorm, so this is not unlearning.
@@ -203,6 +218,9 @@ class Run:
         Args:
             drop: The examples whose losses are weighted zero: their ids, or rows chosen from a result's table.
             reweight: A factor for each of some examples' losses, by id.
+            relabel: A new label for each of some examples, by id, in the form that a batch holds it.
+            label_key: The position or name of the labels in a batch. It is needed unless batches are pairs of inputs
+                and labels, or mappings with a key such as ``"labels"``.
 
         Returns:
             The retrained model, in eval mode.
@@ -213,9 +231,10 @@ class Run:
         Examples:
             >>> better = run.retrain(drop=run.audit().flagged)  # doctest: +SKIP
         """
-        weights = checked_weights(selected_ids(drop, self._recording.ids), {} if reweight is None else reweight)
+        weights = checked_weights(selected_ids(drop, self._recording.ids), reweight)
+        relabelling = Relabelling(by_id(relabel, "relabel"), label_key)
         with self._replica.working(), progress("Retraining", self.steps) as advance:
-            retrain(self._replica, weights, advance)
+            retrain(self._replica, weights, advance, relabelling)
             return self._replica.export()
 
     def effects(
@@ -384,9 +403,10 @@ class Run:
         """The queries, checked on the final model."""
         if not (self._recording.ids and self._recording.trained):
             raise PathKernelError("This run trained on no example. Call rec.loss, backward and step inside `with`.")
+        self._replica.check_rules()
         with self._replica.working():
             self._replica.seek(self.steps)
-            self._replica.evaluate()
+            self._replica.deploy()
             asked = (ask_mean if mean else ask)(self._replica, queries, output, budget)
             asked.check()
             yield asked

@@ -62,3 +62,11 @@ def test_verification_can_use_the_users_own_training(calm, tmp_path):
     assert own.to_frame().real.tolist() == pytest.approx(replayed.to_frame().real.tolist())
     with pytest.raises(pk.PathKernelError, match="Return the trained"):
         effects.verify(train=lambda kept, seed: None)
+
+
+def test_noise_that_the_strongest_examples_stand_out_from_is_only_stated(calm, tmp_path, monkeypatch):
+    monkeypatch.setattr(stability, "NOISY", 0)
+    assert not calm.record(tmp_path / "held").effects(calm.queries).swamped
+    monkeypatch.setattr(stability, "_LEAST_SLOPE", 2)
+    with pytest.warns(RuntimeWarning, match="failed a trial"):
+        calm.record(tmp_path / "failed").effects(calm.queries)

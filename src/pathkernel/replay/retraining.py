@@ -1,16 +1,18 @@
-"""The real outcome of a what-if: the same run, replayed with some examples' losses reweighted."""
+"""The real outcome of a what-if: the same run, replayed with some examples' losses reweighted or labels changed."""
 
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.ids import Id, as_ids
+from pathkernel.replay.relabelling import Relabelling
 from pathkernel.replay.replica import Observer, Pass, Replica
-from pathkernel.store.events import Buffers
+from pathkernel.store.events import Buffers, Forward
 
 
 class _Shifts(Observer):
@@ -30,9 +32,15 @@ class _Shifts(Observer):
         return event.values
 
 
-class _Reweighting(Observer):
-    def __init__(self, replica: Replica, weights: Mapping[Id, float], shifts: deque[dict[str, Tensor]]) -> None:
-        self._replica, self._weights, self._shifts = replica, weights, shifts
+@dataclass
+class _WhatIf(Observer):
+    _replica: Replica
+    _weights: Mapping[Id, float]
+    _relabelling: Relabelling
+    _shifts: deque[dict[str, Tensor]]
+
+    def forward(self, event: Forward) -> Forward:
+        return self._relabelling.apply(event)
 
     def buffers(self, event: Buffers) -> dict[str, Tensor]:
         now, shifts = self._replica.flat.buffers(), self._shifts.popleft()
@@ -43,12 +51,19 @@ class _Reweighting(Observer):
         return super().gradients(passes, parameters)
 
 
+def by_id(values: Any, name: str) -> dict[Id, Any]:
+    """The user's mapping or Series for the argument ``name``."""
+    if values is None:
+        return {}
+    if not hasattr(values, "items") or getattr(values, "ndim", 1) != 1:
+        raise PathKernelError(f"{name} is a {type(values).__name__}. Give a mapping from ids, such as {{3: 2}}.")
+    items = dict(values.items())
+    return dict(zip(as_ids(list(items)), items.values(), strict=True))
+
+
 def checked_weights(drop: list[Id], reweight: Any) -> dict[Id, float]:
     """The factor for each example's loss that is not 1."""
-    if not hasattr(reweight, "items") or getattr(reweight, "ndim", 1) != 1:
-        raise PathKernelError(f"reweight is a {type(reweight).__name__}. Give a mapping from id to factor: {{3: 0.5}}.")
-    factors = dict(reweight.items())
-    weights = dict(zip(as_ids(list(factors)), map(float, factors.values()), strict=True))
+    weights = {id_: float(factor) for id_, factor in by_id(reweight, "reweight").items()}
     if not all(map(math.isfinite, weights.values())):
         raise PathKernelError("A factor in `reweight` is NaN or infinite. Give finite numbers.")
     if both := weights.keys() & drop:
@@ -56,17 +71,26 @@ def checked_weights(drop: list[Id], reweight: Any) -> dict[Id, float]:
     return weights | dict.fromkeys(drop, 0.0)
 
 
-def retrain(replica: Replica, weights: Mapping[Id, float], advance: Callable[..., None] = lambda *_: None) -> None:
+def retrain(
+    replica: Replica,
+    weights: Mapping[Id, float],
+    advance: Callable[..., None] = lambda *_: None,
+    relabelling: Relabelling | None = None,
+) -> None:
     """Leaves ``replica`` at the retrained model. Steps before the first changed example are the recorded ones."""
     recording, shifts = replica.recording, _Shifts(replica)
-    recording.columns(weights)
-    start = min((recording.firsts[id_].step for id_ in weights), default=recording.steps)
+    relabelling = relabelling or Relabelling({})
+    changed = [*weights, *relabelling.labels]
+    recording.columns(changed)
+    if changed:
+        recording.check_what_if()
+    start = min((recording.firsts[id_].step for id_ in changed), default=recording.steps)
     for step in range(start, recording.steps) if replica.flat.buffers() else ():
         if any(isinstance(event, Buffers) for event in recording.step(step)):
             if not shifts.found or replica.position != step:
                 replica.seek(step)
             replica.play(shifts)
-    observer = _Reweighting(replica, weights, shifts.found)
+    observer = _WhatIf(replica, weights, relabelling, shifts.found)
     replica.seek(start)
     advance(replica.position)
     while replica.position < recording.steps:

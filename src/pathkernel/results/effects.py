@@ -14,8 +14,6 @@ from pathkernel.results.scores import Scores
 from pathkernel.results.verification import Experiment, Train, Verification, verify
 
 Retraining = Literal["same", "fresh"]
-SWAMPING = 0.5
-"""The noise from which this seed's what-if counts as lost in it."""
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -34,14 +32,11 @@ class Effects(Scores, saved_as="effects"):
     noise: float | None = None
     """How far the run's outputs move when some examples' weights change by 0.1%, as a share of how far they move when
     those examples are dropped. It is near 0 for a smooth run, near 1 for a chaotic one, and None without a run."""
+    swamped: bool = False
+    """Whether that noise is so large that not even the strongest examples do what is forecast for this seed."""
     runs: int = 1
     """How many runs this is the average of."""
     experiments: Sequence[Experiment] = field(default=(), metadata=LIVE)  # one for each run
-
-    @property
-    def swamped(self) -> bool:
-        """Whether the run's noise is so large that what happens with this seed cannot be forecast."""
-        return self.retraining == "same" and self.noise is not None and self.noise >= SWAMPING
 
     def verify(
         self,
@@ -93,7 +88,9 @@ class Effects(Scores, saved_as="effects"):
         if self.swamped:
             return [self._chaos(), *notes]
         if self.noise is not None:
-            notes.append(f"Noise: nudging examples by 0.1% moves outputs {self.noise:.0%} as far as dropping them.")
+            notes.append(
+                f"Noise: nudging random examples by 0.1% moves outputs {self.noise:.0%} as far as dropping them."
+            )
         return notes
 
     def _chaos(self) -> str:
@@ -103,7 +100,8 @@ class Effects(Scores, saved_as="effects"):
 def chaos_sentence(noise: float) -> str:
     return (
         f"This seed's what-if cannot be forecast. The run is chaotic: changing examples' weights by 0.1% moves outputs "
-        f"{noise:.0%} as far as dropping them does. Ask what holds across seeds instead: run.index().effects(...)."
+        f"{noise:.0%} as far as dropping them does, and the strongest examples failed a trial. "
+        "Ask what holds across seeds instead: run.index().effects(...)."
     )
 
 
@@ -141,6 +139,7 @@ def average(effects: Sequence[Effects]) -> Effects:
         curvature=" and ".join(sorted(curvatures)),
         reason="as chosen for each run",
         noise=max(noises, default=None),
+        swamped=all(each.swamped for each in effects),
         runs=runs,
         experiments=experiments if len(experiments) == runs else (),
     )

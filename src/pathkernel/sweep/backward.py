@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from math import prod
 from typing import Any
@@ -9,17 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pathkernel.core.memory import CORE_CACHE, accumulator_dtype, how_many
+from pathkernel.core.batches import to_device
+from pathkernel.core.memory import CORE_CACHE, accumulated, accumulator_dtype, how_many
 from pathkernel.gradients import ExampleGradients, working_dtype
 from pathkernel.replay.attention import differentiable_attention
 from pathkernel.replay.replica import Move, Replica
-from pathkernel.store.events import Clear, Scale
+from pathkernel.store.events import Average, Clear, Forward, Scale
 from pathkernel.sweep.adjoint import Scaled
 from pathkernel.sweep.filters import FilterAdjoint
 from pathkernel.sweep.plan import Plan
 from pathkernel.sweep.tape import (
     BackwardPass,
     Clipped,
+    Edited,
     Entry,
     ForwardPass,
     Point,
@@ -58,6 +61,14 @@ class Sweep(ABC):
     @abstractmethod
     def undo_backward(self, tape: Tape, entry: BackwardPass) -> None:
         """Multiplies ``gradient_adjoints`` with the examples' gradients, which gives their scores."""
+
+    @abstractmethod
+    def undo_edit(self, entry: Edited) -> None:
+        """Undoes the loop's own change to the weights."""
+
+    @abstractmethod
+    def undo_average(self, event: Average) -> None:
+        """Passes the moving average's adjoint on to the weights."""
 
     def undo_forward(self, tape: Tape, entry: ForwardPass) -> None:  # noqa: B027
         """Follows what the pass did to the buffers."""
@@ -103,10 +114,29 @@ class Sweep(ABC):
         """Zeros for a sum over many steps."""
         return torch.zeros(shape, dtype=accumulator_dtype(self.replica.device), device=self.replica.device)
 
+    def credit(self, totals: Tensor, forward: Forward, scores: Tensor, *, in_full: bool = False) -> None:
+        """Adds a batch's ``(Q, B)`` scores to its examples' rows of the ``(N, Q)`` totals.
+
+        A row in which two examples are mixed is shared between them or, with ``in_full``, counts for both.
+        """
+        recording, device = self.replica.recording, self.replica.device
+        ids, mixture, scores = forward.ids or [], forward.mixture, accumulated(scores.T)
+        if mixture is None:
+            totals.index_add_(0, recording.columns(ids, device), scores)
+            return
+        if in_full:
+            parts = [[1.0] * len(ids), [float(own != other) for own, other in zip(ids, mixture.partners, strict=True)]]
+        else:
+            parts = [mixture.shares, [1 - share for share in mixture.shares]]
+        factors = to_device(torch.tensor(parts, dtype=scores.dtype), device)
+        for examples, factor in zip((ids, mixture.partners), factors, strict=True):
+            totals.index_add_(0, recording.columns(examples, device), scores * factor[:, None])
+
     def forward_again(self, tape: Tape, entry: ForwardPass) -> Any:
         """Repeats a forward pass, with a graph that can be differentiated twice where torch allows it."""
         Point(tape.before.parameters, entry.buffers).put_into(self.replica)
-        with differentiable_attention(self.replica.device), self.replica.plain_recurrence():
+        recurrence = nullcontext() if self.replica.cudnn_draws_masks else self.replica.plain_recurrence()
+        with differentiable_attention(self.replica.device), recurrence:
             return self.replica.forward(entry.forward)
 
     def _undo(self, tape: Tape, entry: Entry) -> None:
@@ -121,6 +151,10 @@ class Sweep(ABC):
                 self.undo_forward(tape, entry)
             case Clipped() if self.gradient_adjoints:
                 self.undo_clip(entry)
+            case Edited():
+                self.undo_edit(entry)
+            case Average():
+                self.undo_average(entry)
             case Scale(indices, factor):
                 self._scale(indices, factor)
             case Clear(indices):

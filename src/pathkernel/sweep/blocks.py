@@ -58,5 +58,5 @@ def in_blocks(
 def _digest(replica: Replica, queries: Queries) -> str:
     """The same in processes that ask for the same outputs of the same run."""
     replica.seek(replica.recording.steps)
-    replica.evaluate()
+    replica.deploy()
     return digest_of(queries.values())

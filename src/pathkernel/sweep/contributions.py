@@ -74,11 +74,6 @@ class ContributionSweep(ShareSweep):
             found["by_period"] = self._by_period
         return found
 
-    def credit(self, totals: Tensor, entry: BackwardPass, scores: Tensor) -> None:
-        """Adds a batch's ``(Q, B)`` scores to its examples' rows of the ``(N, Q)`` totals."""
-        columns = self.replica.recording.columns(entry.forward.ids or [], self.replica.device)
-        totals.index_add_(0, columns, scores.T)
-
     def _by_the_general_route(self, tape: Tape, entry: BackwardPass, names: list[str]) -> Tensor:
         losses = losses_of(self.forward_again(tape, entry))
         scores = accumulated(self.general_scores(losses, entry.weights, names))
@@ -94,7 +89,7 @@ class ContributionSweep(ShareSweep):
     def _add(self, tape: Tape, entry: BackwardPass, scores: Tensor) -> None:
         place = tape.step - self.steps.start
         self._end_periods_after(place * self._periods // len(self.steps))
-        self.credit(self.contributions, entry, scores)
+        self.credit(self.contributions, entry.forward, scores)
         self._by_step[place].add_(scores.sum(1))
 
     def _end_periods_after(self, period: int) -> None:
@@ -104,7 +99,7 @@ class ContributionSweep(ShareSweep):
 
     def _output_after(self, step: int) -> Tensor:
         self.replica.seek(step)
-        self.replica.evaluate()
+        self.replica.deploy()
         return accumulated(self.queries.values())
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from pathkernel.core import torch_private
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.losses import losses_of
-from pathkernel.core.memory import SHARED_CACHE, accumulated, bytes_in, how_many, saved_bytes, within_cache
+from pathkernel.core.memory import SHARED_CACHE, bytes_in, how_many, saved_bytes, within_cache
 from pathkernel.core.queries import Queries
 from pathkernel.gradients import ExampleGradients
 from pathkernel.gradients.curvature import CurvatureProduct, GaussNewton, Hessian
@@ -22,12 +22,13 @@ from pathkernel.gradients.jacobians import Formed
 from pathkernel.gradients.logits import logits_of, module_results
 from pathkernel.gradients.rewrites import Differentiable
 from pathkernel.replay.replica import Move, Replica
+from pathkernel.store.events import Average
 from pathkernel.sweep.adjoint import Scaled
 from pathkernel.sweep.backward import Sweep
 from pathkernel.sweep.filters import FilterAdjoint
 from pathkernel.sweep.plan import Plan
 from pathkernel.sweep.scaling import PARAMETER, ScalingAdjoint, TracedMove
-from pathkernel.sweep.tape import BackwardPass, Clipped, ForwardPass, Tape, TapeRecorder
+from pathkernel.sweep.tape import BackwardPass, Clipped, Edited, ForwardPass, Tape, TapeRecorder
 
 CurvatureName = Literal["exact", "gauss-newton"]
 _CHECKED_STEP = 2  # by then a layer that starts at zero has moved, and hides nothing
@@ -53,6 +54,7 @@ class DerivativeSweep(Sweep):
         self._queries, self._curvature, self._sources, self._group = queries, curvature, sources, group
         self._weights = {name: Scaled(self.zeros_for(name)) for name in self.parameters}  # ψ
         self._statistics: dict[str, Scaled] = {}  # the adjoints of BatchNorm's running statistics
+        self._averages: dict[str, Scaled] = {}  # χ, the adjoint of the moving average of both
         self._largest_statistic = torch.zeros((), device=replica.device)
         self._scalings: dict[FilterAdjoint, dict[str, Scaled]] = {}
         self._query_routes = ExampleGradients(self.parameters)
@@ -145,8 +147,25 @@ class DerivativeSweep(Sweep):
             return
         scores = self._apply_curvature(curvature, directions, statistics)
         if entry.forward.ids is not None:
-            columns = self.replica.recording.columns(entry.forward.ids, self.replica.device)
-            self.values.index_add_(0, columns, accumulated(scores.T))
+            self.credit(self.values, entry.forward, scores, in_full=True)
+
+    def undo_edit(self, entry: Edited) -> None:
+        """A weight that is held at a bound does not respond to any example."""
+        if entry.event.blends:
+            raise PathKernelError(
+                "This run has a target network, whose pull on the loss has no gradient, so the derivative of its "
+                "training cannot be formed. Ask run.index(), or try examples with run.retrain(drop=ids)."
+            )
+        for name, change in entry.changes.items():
+            self._weights[name].multiply(change == 0)
+
+    def undo_average(self, event: Average) -> None:
+        for name, average in self._averages.items():
+            is_weight = name in self.parameters
+            decay = event.decay if is_weight else event.buffer_decay
+            live = self._adjoint(name, {} if is_weight else {name: average.values[0]})
+            live.add(average, alpha=1 - decay)
+            average.multiply(decay)
 
     def undo_forward(self, tape: Tape, entry: ForwardPass) -> None:
         """BatchNorm's running statistics are averages of what the weights made of each batch."""
@@ -170,7 +189,7 @@ class DerivativeSweep(Sweep):
 
     def _add_source(self, tape: Tape, share: float) -> None:
         """ψ = ψ + share ∇f, at the end of the step."""
-        tape.after.put_into(self.replica)
+        tape.end.put_into(self.replica)
         self.replica.evaluate()
         terms = self._queries.terms()
         while True:
@@ -180,7 +199,7 @@ class DerivativeSweep(Sweep):
                 return
             routes = ExampleGradients(self.parameters | mode.before) if mode.before else self._query_routes
             for name, gradient in routes(values).items():
-                adjoint = self._adjoint(name, mode.before)
+                adjoint = self._source_adjoint(name, mode.before)
                 gradient.add_to(adjoint.values, alpha=share / adjoint.scale)
             values = gradient = None  # type: ignore[assignment]  # frees this graph before the next is made
 
@@ -218,6 +237,14 @@ class DerivativeSweep(Sweep):
         if name not in self._statistics:
             self._statistics[name] = Scaled(self.zeros_like(statistics[name]))
         return self._statistics[name]
+
+    def _source_adjoint(self, name: str, statistics: Mapping[str, Tensor]) -> Scaled:
+        """Of that tensor in the model that questions are about."""
+        if not (self.replica.deploys_average and name in self.replica.average):
+            return self._adjoint(name, statistics)
+        if name not in self._averages:
+            self._averages[name] = Scaled(self.zeros_like(self.replica.average[name]))
+        return self._averages[name]
 
     def _curvature_of(
         self, tape: Tape, entry: BackwardPass

@@ -42,6 +42,7 @@ def effects(
             "Rprop steps by the gradient's sign alone, so its training has no derivative. Ask run.index(), "
             "or try examples with run.retrain(drop=ids)."
         )
+    replica.recording.check_what_if()
     taken, reason = stability.curvature() if curvature == "auto" else (curvature, "as asked")
     try:
         values = _derivatives(replica, queries, budget, retraining, taken)
@@ -59,6 +60,7 @@ def effects(
         curvature=taken,
         reason=reason,
         noise=stability.noise(),
+        swamped=retraining == "same" and stability.swamps(queries, values, taken),
         experiments=[Experiment(partial(_evaluated, replica, queries), partial(_replayed, replica, queries))],
     )
     if found.swamped:  # a script that reads only the values must hear of it too
@@ -120,5 +122,5 @@ def _evaluated(replica: Replica, queries: Queries, model: nn.Module) -> Tensor:
 def _replayed(replica: Replica, queries: Queries, weights: Mapping[Id, float]) -> Tensor:
     with replica.working():
         retrain(replica, weights)
-        replica.evaluate()
+        replica.deploy()
         return queries.values()

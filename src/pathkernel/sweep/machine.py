@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from pathkernel.core.errors import PathKernelError
-from pathkernel.core.memory import accumulated
 from pathkernel.core.queries import Queries, check_finite
 from pathkernel.gradients import ExampleGradients
 from pathkernel.replay.replica import Replica
@@ -33,7 +32,7 @@ class _MachineSweep(ContributionSweep):
         reached = {*entry.layerwise.gradients, *entry.layerwise.rest}
         gradients = {name: each for name, each in self._output_routes(values, weights).items() if name in reached}
         for scores in self.layerwise_scores(gradients).values():
-            self.credit(self._kernel, entry, -accumulated(scores))
+            self.credit(self._kernel, entry.forward, -scores)
 
     def results(self) -> dict[str, Tensor]:
         terms, kernel, contributions = self.terms(), self._kernel.T, self.contributions.T

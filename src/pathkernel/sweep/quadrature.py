@@ -86,7 +86,8 @@ class MeanGradients:
         self._sensitivity: Tensor | None = None  # of the outputs to a relative change in all weights
         self._eps = max(torch.finfo(value.dtype).eps for value in replica.trained.values())
         zeros = torch.zeros(4, queries.count, dtype=accumulator_dtype(replica.device), device=replica.device)
-        self.moved_by_buffers, self._closed, self._travelled, self._variation = zeros
+        # `jumps` is how far the outputs moved off the lines, with the buffers and by edits.
+        self.jumps, self._closed, self._travelled, self._variation = zeros
 
     def backwards(self, tapes: Sequence[Tape], room: int) -> Iterator[tuple[Tape, MeanGradient]]:
         """Deciding what to split waits for the device, so it is done for as many steps as fit in ``room`` bytes."""
@@ -105,16 +106,19 @@ class MeanGradients:
         return self._closed / (self._travelled + 100 * self._eps)
 
     def _midpoint(self, tape: Tape, buffers_moved: bool) -> _Midpoint:
-        start, end = tape.before.parameters, tape.after.parameters
-        if self._known is not None and self._known[0] is tape.after:
+        start, end = tape.start.parameters, tape.unedited.parameters
+        if self._known is not None and self._known[0] is tape.end:
             last = self._known[1]
         else:
-            last = self._output_at(tape.after)
-        first = self._output_at(tape.before)
-        self._known = tape.before, first
+            last = self._output_at(tape.end)
+        if tape.unedited is not tape.end:  # edits come last
+            edited, last = last, self._output_at(tape.unedited)
+            self.jumps += accumulated(edited) - last
+        first = self._output_at(tape.start)
+        self._known = tape.start, first
         if buffers_moved:  # they move first, and stay fixed along the line
-            unmoved, first = first, self._output_at(Point(start, tape.after.buffers))
-            self.moved_by_buffers += accumulated(first) - unmoved
+            unmoved, first = first, self._output_at(Point(start, tape.end.buffers))
+            self.jumps += accumulated(first) - unmoved
         gradients = self._gradients_at(self._queries, tape, 0.5)
         if self._sensitivity is None or tape.step % _NOISE_INTERVAL == 0:
             squares = [each.squared_norms(widened(start[name]).square()) for name, each in gradients.items()]
@@ -171,7 +175,7 @@ class MeanGradients:
         change = {name: each[index] if name in subspaces else each for name, each in step.change.items()}
         sums = {name: each.new_zeros(len(rows), *subspaces.shapes[name]) for name, each in change.items()}
         midpoint_weight = -1.0
-        self._replica.flat.set_buffers(step.tape.after.buffers)
+        self._replica.flat.set_buffers(step.tape.end.buffers)
         for node, weight in zip(*leggauss(points), strict=True):
             if node == 0:
                 midpoint_weight += weight / 2
@@ -191,8 +195,8 @@ class MeanGradients:
 
     def _gradients_at(self, queries: Queries, tape: Tape, fraction: float) -> dict[str, Gradient]:
         with torch.no_grad():
-            for name, start in tape.before.parameters.items():
-                torch.lerp(start, tape.after.parameters[name], fraction, out=self._replica.flat.parameters[name])
+            for name, start in tape.start.parameters.items():
+                torch.lerp(start, tape.unedited.parameters[name], fraction, out=self._replica.flat.parameters[name])
         return self._routes(queries())
 
     def _most_bytes(self, step: _Midpoint) -> int:
@@ -207,7 +211,7 @@ class MeanGradients:
 
         if not self._replica.flat.has_buffers:
             return [False] * len(tapes)
-        return torch.stack([moved(tape.before.buffers, tape.after.buffers) for tape in tapes]).tolist()
+        return torch.stack([moved(tape.start.buffers, tape.end.buffers) for tape in tapes]).tolist()
 
     def _bytes_of(self, buffers: Mapping[str, Tensor]) -> Tensor:
         parts = (each.to_dense().contiguous().view(-1).view(torch.uint8) for each in buffers.values() if each.numel())

@@ -14,6 +14,7 @@ from pathkernel.gradients import Dense, ExampleGradients, Gradient, Products
 from pathkernel.gradients.graph import cancelled_biases
 from pathkernel.optimizers import Filter
 from pathkernel.replay.replica import Move, Replica
+from pathkernel.store.events import Average
 from pathkernel.sweep.adjoint import Scaled
 from pathkernel.sweep.backward import Sweep
 from pathkernel.sweep.blocks import in_blocks
@@ -21,7 +22,7 @@ from pathkernel.sweep.filters import FilterAdjoint
 from pathkernel.sweep.plan import Plan
 from pathkernel.sweep.quadrature import DEFAULT, MeanGradient, MeanGradients, Quadrature
 from pathkernel.sweep.subspaces import LeftSubspaceError, Subspaces, parameters_with_subspaces
-from pathkernel.sweep.tape import BackwardPass, Tape
+from pathkernel.sweep.tape import BackwardPass, Edited, Tape
 
 _COPIES = 3  # of the parameters for each query: ψ, u and the φ of a split step
 
@@ -83,6 +84,7 @@ class ShareSweep(Sweep):
         self.regularization = self.accumulator(self.count)
         self.unattributed = self.accumulator(self.count)
         self._weights: dict[str, Tensor] = {}
+        self._averages: dict[str, Tensor] = {}  # χ, the adjoint of the moving average
         self._scratch: dict[tuple[tuple[int, ...], int, torch.dtype], Tensor] = {}
         self._mean: MeanGradient  # φ of the step that is being undone
 
@@ -114,12 +116,12 @@ class ShareSweep(Sweep):
 
     def undo_update(self, name: str, kept: Filter, filter_: FilterAdjoint) -> Scaled:
         step = self._subspaces.restrict(name, kept)
-        if name not in self._weights and (step.decay or step.penalty):
+        if name not in self._weights and (step.decay or step.penalty or self.replica.deploys_average):
             self._weights[name] = self.zeros_for(name)
         weights = self._weights.get(name)
         filter_.begin(step)
         for rows in self.groups(name):
-            change = self._adjoint_of_change(name, rows)  # e = φ + ψ
+            change = self._adjoint_of_change(name, rows)
             filter_.undo(rows, change)  # u = β u − η P e
             if weights is not None:
                 Scaled(weights[rows]).add(change, alpha=-step.decay)  # ψ = ψ − η λ e
@@ -128,6 +130,22 @@ class ShareSweep(Sweep):
         if weights is not None:
             Scaled(weights).add(filter_.direction, alpha=step.penalty)  # a coupled decay
         return filter_.direction.times(step.sign)
+
+    def undo_edit(self, entry: Edited) -> None:
+        """The output's own jump is booked with φ. This is what decay or averaging later made of the edit."""
+        for name in entry.changes.keys() & self._weights.keys():
+            self.unattributed += self._dot(name, Scaled(self._weights[name]), entry.changes[name])
+
+    def undo_average(self, event: Average) -> None:
+        """The average a moves by (1 − decay)(θ − a), so e = φ + χ goes to ψ, and with the other sign to χ."""
+        for name in self.parameters:
+            for adjoints in (self._averages, self._weights):
+                if name not in adjoints:
+                    adjoints[name] = self.zeros_for(name)
+            for rows in self.groups(name):
+                change = self._with_mean_gradient(name, rows, self._averages[name][rows])
+                self._weights[name][rows].add_(change, alpha=1 - event.decay)
+                self._averages[name][rows].sub_(change, alpha=1 - event.decay)
 
     def undo_backward(self, tape: Tape, entry: BackwardPass) -> None:
         if entry.forward.ids is not None:
@@ -169,19 +187,29 @@ class ShareSweep(Sweep):
         return self._products(values, weights, [self.parameters[name] for name in names], directions)
 
     def _adjoint_of_change(self, name: str, rows: slice) -> Scaled:
-        """φ + ψ, in memory that the next call reuses."""
+        """e = φ + ψ. Where questions are about a moving average, φ is that average's, and has gone into ψ."""
+        weights = self._weights[name][rows] if name in self._weights else None
+        if weights is not None and self.replica.deploys_average:
+            return Scaled(weights.clone())
+        return Scaled(self._with_mean_gradient(name, rows, weights))
+
+    def _with_mean_gradient(self, name: str, rows: slice, adjoint: Tensor | None) -> Tensor:
+        """Their sum, in memory that the next call reuses."""
         size = self.group_size(name)
         kind = self.shapes[name], size, self.parameters[name].dtype
         if kind not in self._scratch:
             self._scratch[kind] = self.zeros_for(name, size)
         out = self._scratch[kind][: rows.stop - rows.start]
-        weights = self._weights[name][rows] if name in self._weights else None
-        return Scaled(self._mean.write(name, rows, out, weights))
+        return self._mean.write(name, rows, out, adjoint)
 
     def _book_the_start(self) -> None:
         """What decay took from the weights that the steps began with, and what earlier gradients added."""
         self.replica.seek(self.steps.start)
         start = self.replica.state()
+        for name, adjoint in self._averages.items():  # the average's lag behind the weights is from earlier steps
+            lag = start.average.get(name, start.parameters[name]) - start.parameters[name]
+            self.unattributed += self._dot(name, Scaled(adjoint), lag)
+            self._weights[name] += adjoint
         for name, adjoint in self._weights.items():
             self.regularization += self._dot(name, Scaled(adjoint), start.parameters[name])
         for (optimizer, name), filter_ in self.filters.items():
@@ -190,7 +218,7 @@ class ShareSweep(Sweep):
                 self.unattributed += self._dot(name, filter_.earlier_momentum(), momentum)
         for name in self.with_adjoints(start.gradients):
             self.unattributed += self._dot(name, self.gradient_adjoints[name], start.gradients[name])
-        self.unattributed += self.means.moved_by_buffers
+        self.unattributed += self.means.jumps
 
     def _dot(self, name: str, adjoint: Scaled, tensor: Tensor) -> Tensor:
         if name not in self._subspaces:

@@ -3,24 +3,27 @@
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pathkernel.core.asking import ask
 from pathkernel.core.ids import Id
 from pathkernel.core.memory import SHARED_CACHE
 from pathkernel.core.progress import progress
-from pathkernel.core.queries import Queries
+from pathkernel.core.queries import SAMPLE, Queries
 from pathkernel.optimizers import MOST_RATE, rate_cap
 from pathkernel.replay.replica import Move, Replica
 from pathkernel.replay.retraining import retrain
 from pathkernel.results.verification import NUDGE
 from pathkernel.store.memo import Memo
 from pathkernel.sweep.derivative import CurvatureName
-from pathkernel.sweep.tape import TapeRecorder, Updated
+from pathkernel.sweep.tape import Point, TapeRecorder, Updated
 
 MOST_NONLINEARITY = 0.4  # on MLPs, GELU with momentum gave 0.16, and ReLU or AdamW gave over 0.8
 MOST_SPIKE = 100
+NOISY = 0.1
 _DROPPED, _BATCHES = 0.01, 4
+_LEAST_SLOPE, _LEAST_SIGNAL = 0.25, 3  # the real change, against the predicted one and against the noise
 
 
 class Stability:
@@ -33,6 +36,7 @@ class Stability:
         self._replica = replica
         self._memo = Memo(replica.recording)
         self._losses: dict[float, Tensor] = {}  # by the weight of the chosen examples
+        self._nudged: Point | None = None  # the model that a nudge led to
 
     def noise(self) -> float:
         """How far a nudge moves the losses beyond its due, as a share of how far dropping moves them."""
@@ -49,9 +53,47 @@ class Stability:
         if spike > MOST_SPIKE:
             reason = f"because the optimizer's first step gives some weights {spike:.0f} times the usual rate"
             return "gauss-newton", reason
+        if self.noise() > MOST_NONLINEARITY:
+            return "gauss-newton", "because the run is too noisy to respond in proportion"
         nonlinearity = self._memo.figure("nonlinearity", lambda: 2 * self._departure(0.5))
         reason = f"because retraining departs by {nonlinearity:.0%} from a response in proportion"
         return "exact" if nonlinearity <= MOST_NONLINEARITY else "gauss-newton", reason
+
+    def swamps(self, queries: Queries, effects: Tensor, curvature: CurvatureName) -> bool:
+        """Whether the noise is too large for this seed's what-if, as the first question that is asked shows.
+
+        Random examples are lost in the noise of most ReLU networks, and yet the strongest ones do what is forecast.
+        So a noisy run gets a trial: those are really dropped.
+        """
+        if self.noise() < NOISY:
+            return False
+        name = f"swamps {curvature}"
+        return bool(self._memo.figure(name, lambda: float(self._fails_trial(queries, effects.double()))))
+
+    def _fails_trial(self, queries: Queries, effects: Tensor) -> bool:
+        replica, ids = self._replica, self._replica.recording.ids
+        strength = F.normalize(effects[:SAMPLE], dim=1).sum(0)
+        columns = strength.topk(len(self._chosen)).indices
+        predicted = -effects[:SAMPLE, columns].sum(1)
+
+        def outputs() -> Tensor:
+            return queries.values()[:SAMPLE].cpu().double()
+
+        self._retrain({})
+        recorded = outputs()
+        self._losses_with(1 - NUDGE)
+        assert self._nudged is not None
+        self._nudged.put_into(replica)
+        noise = outputs() - recorded
+        self._retrain({ids[column]: 0.0 for column in columns.tolist()})
+        real = outputs() - recorded
+        follows = real.dot(predicted) >= _LEAST_SLOPE * predicted.dot(predicted)
+        return not (follows and real.norm() >= _LEAST_SIGNAL * noise.norm())
+
+    def _retrain(self, weights: dict[Id, float]) -> None:
+        with progress("Measuring how the run responds", self._replica.recording.steps) as advance:
+            retrain(self._replica, weights, advance)
+        self._replica.deploy()
 
     def _departure(self, weight: float) -> float:
         """How far the response to that weight is from its share of the response to dropping, relative to the latter."""
@@ -64,10 +106,9 @@ class Stability:
     def _losses_with(self, weight: float) -> Tensor:
         if weight not in self._losses:
             batches, others = self._watched
-            weights = {} if weight == 1 else dict.fromkeys(self._chosen, weight)
-            with progress("Measuring how the run responds", self._replica.recording.steps) as advance:
-                retrain(self._replica, weights, advance)
-            self._replica.evaluate()
+            self._retrain({} if weight == 1 else dict.fromkeys(self._chosen, weight))
+            if weight == 1 - NUDGE:
+                self._nudged = Point.of(self._replica)
             self._losses[weight] = torch.cat([batch.values() for batch in batches]).cpu().double()[others]
         return self._losses[weight]
 

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from pathkernel.core.memory import bytes_in
 from pathkernel.core.models import clone
 from pathkernel.gradients import ExampleGradients, Layerwise
+from pathkernel.replay.edits import edited
 from pathkernel.replay.replica import Move, Observer, Pass, Replica
-from pathkernel.store.events import Backward, Clear, Clip, Event, Forward, Scale, Update
+from pathkernel.store.events import Average, Backward, Clear, Clip, Edit, Event, Forward, Scale, Update
 from pathkernel.store.folder import Folder
 
 _CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
@@ -30,6 +31,10 @@ class Point:
 
     parameters: dict[str, Tensor]
     buffers: dict[str, Tensor]
+
+    @staticmethod
+    def of(replica: Replica) -> "Point":
+        return Point(replica.flat.copy_parameters(replica.recording.trained), replica.flat.copy_buffers())
 
     def put_into(self, replica: Replica) -> None:
         replica.flat.set_parameters(self.parameters)
@@ -78,18 +83,30 @@ class Updated:
     kept: dict[str, Any]
 
 
-Entry = ForwardPass | BackwardPass | Clipped | Updated | Clear | Scale
+@dataclass(frozen=True)
+class Edited:
+    """The loop's own change to some weights, after the step's updates."""
+
+    event: Edit
+    changes: dict[str, Tensor]
+
+
+Entry = ForwardPass | BackwardPass | Clipped | Updated | Edited | Average | Clear | Scale
 
 
 @dataclass(frozen=True)
 class Tape:
     step: int
-    before: Point
-    after: Point
+    before: Point  # where the step's passes ran
+    # The model that questions are about, which may be a moving average: before the step, before its edits, and after.
+    start: Point
+    unedited: Point
+    end: Point
     entries: list[Entry]
 
     def nbytes(self, copies: int) -> int:
         """An estimate, where the step holds that many tensors of each parameter's size."""
+        copies += self.start is not self.before
         size = copies * bytes_in(self.before.parameters.values()) + bytes_in(self.before.buffers.values())
         for entry in self.entries:
             if isinstance(entry, BackwardPass) and entry.layerwise is not None:
@@ -109,19 +126,23 @@ class TapeRecorder(Observer):
     _entries: list[Entry] = field(default_factory=list)
     _buffers: dict[int, dict[str, Tensor]] = field(default_factory=dict)
     _loss_scale: float = 1.0
+    _unedited: dict[str, Tensor] | None = None
 
     def run(self, stop: int) -> list[Tape]:
         """Replays up to ``stop``. The list is emptied by the next call."""
         spent, self._tapes = self._tapes, []
-        before = self._point()
+        before = Point.of(self.replica)
+        start = self._deployed(before)
         with self.replica.reads:
             for step in range(self.replica.position, stop):
                 del spent[-1:]  # one at a time, so that the allocator reuses the memory instead of giving it back
-                self._entries, self._buffers = [], {}
+                self._entries, self._buffers, self._unedited = [], {}, None
                 self.replica.play(self)
-                after = self._point()
-                self._tapes.append(Tape(step, before, after, self._entries))
-                before = after
+                after = Point.of(self.replica)
+                end = self._deployed(after)
+                unedited = end if self._unedited is None else Point(self._unedited, end.buffers)
+                self._tapes.append(Tape(step, before, start, unedited, end, self._entries))
+                before, start = after, end
         spent.clear()
         return self._tapes
 
@@ -137,6 +158,10 @@ class TapeRecorder(Observer):
             case Update():
                 kept = {move.name: self.keep(move) for move in self.replica.moves(event)}
                 self._entries.append(Updated(event.optimizer, kept))
+            case Edit():
+                self._entries.append(self._edited(event))
+            case Average() if self.replica.deploys_average:
+                self._entries.append(event)
             case Clear() | Scale():
                 self._entries.append(event)
 
@@ -161,9 +186,20 @@ class TapeRecorder(Observer):
         self.replica.reads.later(factor[None], entry.set_factor)
         return entry
 
-    def _point(self) -> Point:
-        flat = self.replica.flat
-        return Point(flat.copy_parameters(self.replica.recording.trained), flat.copy_buffers())
+    def _edited(self, event: Edit) -> Edited:
+        old = Point.of(self.replica).parameters
+        if self._unedited is None and not self.replica.deploys_average:
+            self._unedited = old
+        with torch.no_grad():
+            new = edited(event, self.replica.flat.parameters)
+        return Edited(event, {name: value - old[name] for name, value in new.items()})
+
+    def _deployed(self, live: Point) -> Point:
+        if not self.replica.deploys_average:
+            return live
+        average = self.replica.average
+        parameters = {name: average.get(name, value) for name, value in live.parameters.items()}
+        return Point(parameters, {name: average.get(name, value) for name, value in live.buffers.items()})
 
 
 def _loss_scale(event: Backward) -> float:

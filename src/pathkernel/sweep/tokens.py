@@ -34,6 +34,8 @@ class TokenSweep(ShareSweep):
         rows = [row for row, id_ in enumerate(ids) if id_ in self.scores]
         if not rows:
             return
+        if entry.forward.mixture is not None:
+            raise PathKernelError("This run mixed its examples, so a token belongs to no one of them. Use the totals.")
         losses = losses_of(self.forward_again(tape, entry))
         chosen = torch.cat([losses[row] for row in rows])
         weights = torch.cat([entry.weights[row] for row in rows])
