@@ -24,6 +24,7 @@ ANSWERS = {
     "posterior": lambda model: pk.posterior(model, (X, Y[:, :2]), Gaussian()).predict(X).parts,
     "ensemble": lambda model: pk.ensemble([model], Gaussian(1.0)).predict(X).mean,
 }
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 each_answer = pytest.mark.parametrize("answer", ANSWERS.values(), ids=ANSWERS)
 
 
@@ -38,7 +39,8 @@ def attend(h, *dropout, **options):
 
 
 @each_answer
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda model: torch.jit.trace(model, X)])
+@pytest.mark.parametrize("convert", [lambda model: torch.jit.script(model), lambda model: torch.jit.trace(model, X)])
+@needs_torchscript
 def test_torchscript_gives_the_answers_of_its_source(convert, answer):
     model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
     scripted = convert(copy.deepcopy(model))
@@ -46,6 +48,7 @@ def test_torchscript_gives_the_answers_of_its_source(convert, answer):
     assert all(weight.grad is None for weight in scripted.parameters())
 
 
+@needs_torchscript
 def test_torchscript_has_no_infinite_width_kernel():
     with pytest.raises(pk.PathKernelError, match="TorchScript"):
         pk.ntk(torch.jit.script(nn.Linear(4, 2)))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pathkernel.core.batches import Batch, is_column, leaves, map_leaves
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.models import copy_model, unwrap
+from pathkernel.core.torch_private import is_torchscript
 
 
 def snapshot(model: nn.Module) -> nn.Module:
@@ -53,7 +54,7 @@ def results_of(modules: Iterable[nn.Module]) -> Iterator[list[Any]]:
 
     with ExitStack() as hooks:
         for module in modules:
-            if not isinstance(module, torch.jit.ScriptModule):
+            if not is_torchscript(module):
                 hooks.enter_context(module.register_forward_hook(note))
         yield results
 

@@ -152,6 +152,11 @@ def compiled_in_place(module: nn.Module) -> bool:
     return _optional(module, "_compiled_call_impl") is not None
 
 
+def is_torchscript(module: nn.Module) -> bool:
+    """Torch is removing TorchScript, so its classes are not named here."""
+    return type(module).__module__.startswith("torch.jit")
+
+
 def is_loss(module: nn.Module) -> bool:
     """Whether the module is one of torch's losses, or a subclass of one. Their base class is private."""
     return any(base.__module__ == nn.MSELoss.__module__ for base in type(module).__mro__)

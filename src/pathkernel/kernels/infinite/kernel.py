@@ -12,6 +12,7 @@ from pathkernel.core.batches import Batch
 from pathkernel.core.calling import snapshot
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.memory import CORE_CACHE, Size, bytes_in
+from pathkernel.core.torch_private import is_torchscript
 from pathkernel.kernels.base import Kernel
 from pathkernel.kernels.blocks import Blocks, fit
 from pathkernel.kernels.infinite.layers import Input, Layer, Moments, State, same_position
@@ -111,7 +112,7 @@ class InfiniteKernel(Kernel):
                 raise PathKernelError(f"{name} is {scale}. Give a finite number that is not negative.")
         model = snapshot(model).cpu()
         for name, module in model.named_modules():
-            if isinstance(module, torch.jit.ScriptModule):
+            if is_torchscript(module):
                 raise refusal(place_of(name, module), "TorchScript hides its layers. Give the module it was made from")
             if isinstance(module, _NO_LIMIT):
                 raise refusal(place_of(name, module), "replace it with Linear, Conv, average pooling or LayerNorm")
