@@ -21,7 +21,9 @@ nav:
   - index.md
   - How to:
       - recording.md
+      - recipes.md
       - explaining.md
+      - indexing.md
       - audit.md
       - reports.md
       - kernels.md
