@@ -133,6 +133,9 @@ def test_a_findings_rows_are_tagged_and_listed_group_by_group(page):
     assert listed(shown) == [5, 90, 60, 7]
     assert texts(shown, ".tag") == ["copy"] * 4
     assert texts(shown, ".evidence .name") == ["id 90", "id 5", "id 7", "id 60"]
+    click(shown, ".row:first-child .drop")
+    choose(shown, "thin")
+    assert decided(shown) == ["Drop", "Keep", "Keep", "Drop"]
 
 
 def test_keys_decide_rows_and_undo_goes_back(page):

@@ -1,7 +1,9 @@
 """``pathkernel apply``, and what an audit's page must know to lead there."""
 
 import dataclasses
+import os
 import shlex
+import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -55,7 +57,7 @@ def apply_command(path: Path, target: str | None, training: Training, style: Sty
     for option, value in options:
         if value is not None:
             words += [option, value]
-    return shlex.join(words)
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def apply(

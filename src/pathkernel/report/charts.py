@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -60,12 +61,28 @@ class Bars:
     linked: bool = False
 
 
-def bars_between(spans: list[tuple[str, float, float, bool]], *, linked: bool = False) -> Bars:
-    axis = Axis.over([0.0, *(edge for _, start, change, _ in spans for edge in (start, start + change))])
-    bars = [
-        Bar(name, change, axis.at(start), axis.at(start + change), "total" if total else "up" if change > 0 else "down")
-        for name, start, change, total in spans
-    ]
+class Span(NamedTuple):
+    """A bar before it is placed. A ``total`` is a level, and any other a change."""
+
+    name: str
+    start: float
+    change: float
+    total: bool = False
+
+    @property
+    def end(self) -> float:
+        return self.start + self.change
+
+    @property
+    def tone(self) -> str:
+        if self.total:
+            return "total"
+        return "up" if self.change > 0 else "down"
+
+
+def bars_between(spans: list[Span], *, linked: bool = False) -> Bars:
+    axis = Axis.over([0.0, *(span.start for span in spans), *(span.end for span in spans)])
+    bars = [Bar(span.name, span.change, axis.at(span.start), axis.at(span.end), span.tone) for span in spans]
     return Bars(bars, axis.at(0), linked)
 
 
@@ -77,25 +94,29 @@ def waterfall(parts: Waterfall) -> Bars:
         "Unattributed": parts.unattributed,
         "Residual": parts.residual,
     }
-    spans, level = [("Untrained model", 0.0, parts.initial, True)], parts.initial
+    spans = [Span("Untrained model", 0.0, parts.initial, total=True)]
     for name, change in changes.items():
         if change or name not in ("Regularization", "Unattributed"):
-            spans.append((name, level, change, False))
-            level += change
-    return bars_between([*spans, ("Prediction", 0.0, level, True)], linked=True)
+            spans.append(Span(name, spans[-1].end, change))
+    return bars_between([*spans, Span("Prediction", 0.0, spans[-1].end, total=True)], linked=True)
 
 
 def tug(parts: Waterfall) -> Bars:
-    spans = [("All for", 0.0, parts.supporting, False), ("All against", parts.supporting, parts.opposing, False)]
-    return bars_between([*spans, ("Net", 0.0, parts.examples, True)], linked=True)
+    spans = [
+        Span("All for", 0.0, parts.supporting),
+        Span("All against", parts.supporting, parts.opposing),
+        Span("Net", 0.0, parts.examples, total=True),
+    ]
+    return bars_between(spans, linked=True)
 
 
 def named_bars(values: Mapping[str, float]) -> Bars:
     """The largest values in their own order, and the rest as one bar."""
-    kept = set(sorted(values, key=lambda name: -abs(values[name]))[: MOST_BARS - (len(values) > MOST_BARS)])
-    spans = [(str(name), 0.0, float(value), False) for name, value in values.items() if name in kept]
-    if rest := [float(value) for name, value in values.items() if name not in kept]:
-        spans.append((f"{len(rest):,} others", 0.0, sum(rest), False))
+    by_size = sorted(values, key=lambda name: -abs(values[name]))
+    rest = by_size[MOST_BARS - 1 :] if len(values) > MOST_BARS else []
+    spans = [Span(str(name), 0.0, float(value)) for name, value in values.items() if name not in rest]
+    if rest:
+        spans.append(Span(f"{len(rest):,} others", 0.0, sum(float(values[name]) for name in rest)))
     return bars_between(spans)
 
 
@@ -134,6 +155,7 @@ def scatter(check: Check) -> tuple[Axis, dict[str, list[tuple[float, float]]]]:
 def histogram(scores: np.ndarray, flagged: np.ndarray, *, bins: int = 48) -> tuple[Axis, list[tuple[float, float]]]:
     """Each bin's height and its flagged part, between 0 and 1. Heights are square roots, so that the tail shows."""
     axis = Axis.over(scores)
-    counts, marked = (np.histogram(values, bins, (axis.low, axis.high))[0] for values in (scores, scores[flagged]))
+    counts, _ = np.histogram(scores, bins, (axis.low, axis.high))
+    marked, _ = np.histogram(scores[flagged], bins, (axis.low, axis.high))
     heights = np.sqrt(counts / counts.max())
     return axis, list(zip(heights.tolist(), (heights * marked / np.maximum(counts, 1)).tolist(), strict=True))

@@ -107,8 +107,20 @@ def rank(
 ) -> Ranking:
     """The ``top`` highest positive and lowest negative of one query's ``scores`` (N,); for similarity, the highest.
 
-    ``show(j)`` and ``over_time(j)`` describe the example in column ``j``, whose id is ``ids[j]``. They are called for
-    the listed examples only.
+    Args:
+        kind: What the scores are, which chooses the words on the page.
+        scores: One for each training example.
+        ids: What each is called.
+        show: Gives the view of the example in a column. It is called for the listed examples only.
+        top: The most examples on each side.
+        over_time: Gives a listed example's score in equal periods of training.
+        note: A sentence to show above the list.
+
+    Returns:
+        The examples for and against, strongest first.
+
+    Raises:
+        PathKernelError: The scores are not finite, or not one for each id.
 
     >>> ranking = rank("effects", [0.5, -2.0, 3.0], ["a", "b", "c"], lambda column: View())
     >>> [entry.id for entry in ranking.supporting], [entry.id for entry in ranking.opposing]

@@ -25,7 +25,8 @@ def as_picture(value: Any) -> Image.Image | None:
     """
     if isinstance(value, torch.Tensor):
         value = (value.float() if value.is_floating_point() else value).numpy(force=True)
-    if isinstance(value, np.ndarray) and (pixels := channels_last(value)) is not None:
+    pixels = channels_last(value) if isinstance(value, np.ndarray) else None
+    if pixels is not None:
         value = Image.fromarray(as_bytes(pixels))
     if not isinstance(value, Image.Image):
         return None
@@ -38,7 +39,8 @@ def channels_last(array: np.ndarray) -> np.ndarray | None:
     if array.dtype.kind not in "fiub":
         return None
     array = array.squeeze()
-    if array.ndim == 1 and array.dtype.kind in "fu" and (side := math.isqrt(array.size)) ** 2 == array.size:
+    side = math.isqrt(array.size)
+    if array.ndim == 1 and array.dtype.kind in "fu" and side**2 == array.size:
         array = array.reshape(side, side)
     if array.ndim == 3 and array.shape[-1] not in (3, 4):
         array = np.moveaxis(array, 0, -1)

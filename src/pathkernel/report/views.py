@@ -176,6 +176,8 @@ def cell(value: Any) -> str:
     if isinstance(value, list):
         rest = f" … ({len(value):,} values)" if len(value) > MOST_VALUES else ""
         return " ".join(map(cell, value[:MOST_VALUES])) + rest
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
     if isinstance(value, float):
-        return "" if math.isnan(value) else f"{value:.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:.6g}"
-    return "" if value is None else str(value)
+        return f"{value:.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:.6g}"
+    return str(value)

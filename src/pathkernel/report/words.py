@@ -12,6 +12,7 @@ import numpy as np
 from pathkernel.report.content import Check, Entry, Kind, Query, Ranking, Waterfall
 
 LONGEST_LABEL = 48
+MOST_MIXUPS = 5
 
 
 @dataclass(frozen=True)
@@ -142,19 +143,20 @@ def ranking_finding(ranking: Ranking, output: str) -> str:
         return f"No training example moved {output}."
     if ranking.kind == "similarity":
         return f"The nearest is {mention(strongest[0])}, at a similarity of {number(strongest[0].score)}."
-    if ranking.kind == "effects":
-        clauses = [
-            f"without {mention(entry)}, {name} would be about {number(abs(entry.score))} "
-            + ("lower" if entry.score > 0 else "higher")
-            for entry, name in zip(strongest, (output, "it"), strict=False)
-        ]
-    else:
-        clauses = [
-            f"{mention(entry)} pushed {name} {'up' if entry.score > 0 else 'down'} the most ({signed(entry.score)})"
-            for entry, name in zip(strongest, (output, "it"), strict=False)
-        ]
+    clause = what_if_clause if ranking.kind == "effects" else push_clause
+    clauses = [clause(entry, name) for entry, name in zip(strongest, (output, "it"), strict=False)]
     sentence = "; ".join(clauses)
     return f"{sentence[0].upper()}{sentence[1:]}."
+
+
+def what_if_clause(entry: Entry, output: str) -> str:
+    direction = "lower" if entry.score > 0 else "higher"
+    return f"without {mention(entry)}, {output} would be about {number(abs(entry.score))} {direction}"
+
+
+def push_clause(entry: Entry, output: str) -> str:
+    direction = "up" if entry.score > 0 else "down"
+    return f"{mention(entry)} pushed {output} {direction} the most ({signed(entry.score)})"
 
 
 def overview(queries: Sequence[Query], output: str) -> str:
@@ -162,7 +164,8 @@ def overview(queries: Sequence[Query], output: str) -> str:
     if len(queries) == 1:
         return finding(queries[0], output)
     sentences = []
-    if parts := [query.waterfall for query in queries if query.waterfall]:
+    parts = [query.waterfall for query in queries if query.waterfall]
+    if parts:
         start, end = np.mean([(part.initial, part.prediction) for part in parts], axis=0)
         sentences.append(f"On average, training took {output} from {number(start)} to {number(end)}.")
     firsts = [(query.view.label, query.rankings[0]) for query in queries if query.rankings]
@@ -203,7 +206,8 @@ def check_finding(check: Check) -> str:
     sentence = f"Real retraining moved the output in the predicted direction in {agreeing} of {len(real)} cases."
     if len(real) < 3 or not predicted.std() or not real.std():
         return sentence
-    correlation, slope = np.corrcoef(predicted, real)[0, 1], predicted @ real / (predicted @ predicted)
+    correlation = np.corrcoef(predicted, real)[0, 1]
+    slope = predicted @ real / (predicted @ predicted)
     return (
         f"{sentence} The correlation is {correlation:.2f}, and real changes were about {slope:.2f} times the predicted."
     )
@@ -213,7 +217,8 @@ def audit_finding(flagged: int, total: int) -> str:
     if not flagged:
         return f"No label stands out as wrong among {count(total, 'example')}. The most doubtful still come first."
     verb = "looks" if flagged == 1 else "look"
-    percent = f"{flagged / total:.{1 if 1000 * flagged >= total else 3}%}"
+    decimals = 1 if 1000 * flagged >= total else 3
+    percent = f"{flagged / total:.{decimals}%}"
     return (
         f"{flagged:,} of {count(total, 'label')} ({percent}) {verb} wrong. "
         "A flag is a reason to look, not a verdict: rare and hard examples can be flagged too."
@@ -223,5 +228,8 @@ def audit_finding(flagged: int, total: int) -> str:
 def common_mixups(labels: Sequence[str], suggested: Sequence[str], flagged: np.ndarray) -> list[tuple[str, str, int]]:
     """The pairs of given and suggested label that recur most among the flagged examples, with their counts."""
     pairs = Counter((labels[row], suggested[row]) for row in np.flatnonzero(flagged).tolist())
-    repeated = [(*pair, size) for pair, size in pairs.most_common() if size > 1 and pair[1] not in ("", pair[0])]
-    return repeated[:5]
+    mixups = []
+    for (label, suggestion), size in pairs.most_common():
+        if size > 1 and suggestion not in ("", label):
+            mixups.append((label, suggestion, size))
+    return mixups[:MOST_MIXUPS]

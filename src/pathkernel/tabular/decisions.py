@@ -11,13 +11,13 @@ import xxhash
 from pathkernel.core.errors import PathKernelError
 from pathkernel.tabular.cells import all_text
 from pathkernel.tabular.files import read_grid
-from pathkernel.tabular.spelling import find_column
+from pathkernel.tabular.spelling import find_column, spelling
 from pathkernel.tabular.style import Style
 
 DECISIONS = ("keep", "relabel", "drop")
 COLUMNS = ("row", "decision", "label")
 FINGERPRINT = "fingerprint"
-ROW_NUMBER = re.compile(r"(?:row |#)?(0|[1-9]\d*)(?:\.0+)?", re.IGNORECASE)
+ROW_NUMBER = re.compile(r"^(?:row |#)?(0|[1-9]\d*)(?:\.0+)?$")
 GUARD = re.compile(r"^'(?=[\t\r]|\s*[-=+@＝＋－＠])")  # the apostrophe that keeps a spreadsheet from running a cell
 
 
@@ -69,7 +69,7 @@ def checked(table: pd.DataFrame, source: str) -> pd.DataFrame:
         raise PathKernelError(f"{source} holds no decisions. Its first line must be row,decision,label.")
     for name in COLUMNS:
         table[name] = table[name].str.strip() if name in table else ""
-    table["decision"] = table["decision"].str.lower().str.removesuffix(".")
+    table["decision"] = table["decision"].map(spelling)
     table = table[(table["decision"] != "") | (table["label"] != "")]
     for row, decision, label in table[list(COLUMNS)].itertuples(index=False):
         if not row:
@@ -78,7 +78,7 @@ def checked(table: pd.DataFrame, source: str) -> pd.DataFrame:
             raise PathKernelError(f"Row {row} has the decision {decision!r} in {source}. Write keep, relabel or drop.")
         if decision == "relabel" and not label:
             raise PathKernelError(f"Row {row} is to be relabelled, but {source} gives no label. Add it.")
-    numbers = table["row"].str.extract(f"^{ROW_NUMBER.pattern}$", flags=re.IGNORECASE)[0]
+    numbers = table["row"].map(spelling).astype(object).str.extract(ROW_NUMBER)[0]
     if numbers.notna().all():
         table["row"] = numbers.map(int)
     table = table.drop_duplicates(list(COLUMNS)).set_index("row")

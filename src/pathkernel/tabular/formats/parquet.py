@@ -76,7 +76,7 @@ def with_cells(table: Any, name: str, cells: Mapping[int, Any]) -> Any:
     try:
         column = pa.array(values).cast(stored)
     except pa.ArrowException as error:
-        raise PathKernelError(f"Column {name!r} holds {stored}, and a new label does not fit ({error}).") from None
+        raise PathKernelError(f"Column {name!r} holds {stored} ({error}). Give new labels of that type.") from None
     if pa.types.is_dictionary(field.type):
         column = recoded(table[name].combine_chunks(), column)
     return table.set_column(table.column_names.index(name), field, column)

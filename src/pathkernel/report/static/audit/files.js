@@ -20,6 +20,8 @@ function saveDecisions() {
   const rows = [...decisions.keys()].sort((a, b) => collator.compare(data.ids[a], data.ids[b]));
   download("decisions.csv", withOwnColumns(results, rows));
   say(`Saved ${plural(rows.length, "decision")} as decisions.csv, where your browser puts downloads.`);
+  const isNew = ({ label }) => label !== undefined && data.classes.length > 0 && !data.classes.includes(label);
+  byId("new-labels")?.toggleAttribute("hidden", ![...decisions.values()].some(isNew));
   byId("next-step").hidden = false;
 }
 

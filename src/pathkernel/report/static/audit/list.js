@@ -49,6 +49,8 @@ function filter(page = 0) {
   const hidden = query.trim() ? search(query, everyRow).length - state.matching.length : 0;
   byId("hidden-matches").hidden = !hidden;
   byId("hidden-matches").textContent = `The filters hide ${counted(hidden)} more. Show all`;
+  const hasGroups = data.findings[showing]?.groups.some((group) => group.length > 1);
+  Object.assign(byId("thin"), { hidden: !hasGroups, disabled: !hasGroups });
   showPage(page);
 }
 
@@ -95,10 +97,25 @@ function showDecisions() {
   say("");
 }
 
-function decideListed(decision) {
-  const rows = decision === "relabel" ? undecided().filter(hasSuggestion) : undecided();
-  decide(rows.map((row) => [row, decision === "relabel" ? relabel(data.suggested[row]) : { decision }]));
-  say(`Decided ${plural(rows.length, "example")} at once. Undo takes that back.`);
+/** Of each group one row stays: one that the reviewer has kept, or else the first that is undecided. */
+function thinned(row) {
+  const group = groupsOfRows[Number(byId("showing").value)].get(row);
+  const isKept = (other) => decisions.has(other) && decisions.get(other).decision !== "drop";
+  const stays = group.find(isKept) ?? group.find((other) => !decisions.has(other));
+  return row === stays ? KEEP : DROP;
+}
+
+const BULK = {
+  keep: () => KEEP,
+  relabel: (row) => hasSuggestion(row) && relabel(data.suggested[row]),
+  drop: () => DROP,
+  thin: thinned,
+};
+
+function decideListed(choose) {
+  const changes = undecided().map((row) => [row, choose(row)]).filter(([, choice]) => choice);
+  decide(changes);
+  say(`Decided ${plural(changes.length, "example")} at once. Undo takes that back.`);
 }
 
 // Keys
@@ -184,7 +201,7 @@ byId("hidden-matches").onclick = () => {
   filter();
 };
 byId("bulk").onchange = (event) => {
-  decideListed(event.target.value);
+  decideListed(BULK[event.target.value]);
   event.target.value = "";
 };
 byId("file").onchange = async (event) => {

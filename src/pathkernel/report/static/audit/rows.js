@@ -26,7 +26,7 @@ function score(row) {
 /** What speaks against a row: similar rows with other labels, and the findings that it is part of. */
 function evidence(row) {
   const parts = [];
-  if (data.evidence[row].length) parts.push(related("Similar, but labelled differently", data.evidence[row]));
+  if (data.evidence[row].length) parts.push(related("Nearest with another label", data.evidence[row]));
   data.findings.forEach(({ tag }, index) => {
     const others = groupsOfRows[index].get(row)?.filter((other) => other !== row);
     if (!others) return;
