@@ -281,3 +281,27 @@ def test_a_gradient_near_adams_epsilon_does_not_swamp_the_default(tmp_path):
     real = torch.stack([outputs(job, job.train()) - outputs(job, run.retrain([id_])) for id_ in first.tolist()], 1)
     assert "first step" in chosen.reason
     assert chosen.values[:, first].norm() < 3 * real.norm() < exact.values[:, first].norm() / 100
+
+
+def test_exact_effects_follow_what_a_loss_detaches(tmp_path):
+    def focal(model, batch):
+        losses = classify(model, batch)
+        return losses * (1 - (-losses).exp().detach()) ** 2
+
+    job = Job(optimizer=OPTIMIZERS["momentum"])
+    job.loss = focal
+    assert_matches_finite_differences(job, tmp_path)
+
+
+def test_a_teacher_under_no_grad_has_no_exact_effects(tmp_path):
+    def distilled(model, batch):
+        with torch.no_grad():
+            teacher = model(2 * batch[0])
+        return classify(model, batch) + (model(batch[0]) - teacher).square().mean(1)
+
+    job = Job(optimizer=OPTIMIZERS["sgd"])
+    job.loss = distilled
+    run = job.record(tmp_path)
+    assert run.effects(job.queries).reason == "because this loss has no exact derivative"
+    with pytest.raises(pk.PathKernelError, match="under no_grad"):
+        run.effects(job.queries, curvature="exact")

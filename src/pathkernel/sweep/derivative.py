@@ -1,6 +1,7 @@
 """The sweep that differentiates training, equation (6) of docs/method.md."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -16,6 +17,7 @@ from pathkernel.core.memory import SHARED_CACHE, bytes_in, how_many, saved_bytes
 from pathkernel.core.queries import Queries
 from pathkernel.gradients import ExampleGradients
 from pathkernel.gradients.curvature import CurvatureProduct, GaussNewton, Hessian
+from pathkernel.gradients.detached import ThroughDetach
 from pathkernel.gradients.general import adds_up, pull_back
 from pathkernel.gradients.graph import cancelled_biases
 from pathkernel.gradients.jacobians import Formed
@@ -39,6 +41,10 @@ _GRAPHS, _PASS = 6, 6
 
 class NoCurvatureError(PathKernelError):
     """This curvature cannot be formed for this model."""
+
+
+class UntracedValuesError(NoCurvatureError):
+    """The loss holds values constant in a way that the exact derivative cannot follow."""
 
 
 class DerivativeSweep(Sweep):
@@ -193,7 +199,7 @@ class DerivativeSweep(Sweep):
         self.replica.evaluate()
         terms = self._queries.terms()
         while True:
-            with Differentiable(self.replica.flat.buffers) as mode:
+            with Differentiable(self.replica.flat.buffers) as mode, self._through_detach():
                 values = next(terms, None)
             if values is None:
                 return
@@ -250,7 +256,11 @@ class DerivativeSweep(Sweep):
         self, tape: Tape, entry: BackwardPass
     ) -> tuple[CurvatureProduct | None, Tensor, dict[str, Tensor]]:
         """Without the loss scale. Also the losses, and the leaves that stand for BatchNorm's statistics."""
-        with Differentiable(self.replica.flat.buffers) as mode, module_results(self.replica.model) as returned:
+        with (
+            Differentiable(self.replica.flat.buffers) as mode,
+            self._through_detach(),
+            module_results(self.replica.model) as returned,
+        ):
             result = self.forward_again(tape, entry)
         losses, statistics = losses_of(result), mode.before
         if not self.unfrozen() or not losses.requires_grad:
@@ -265,6 +275,20 @@ class DerivativeSweep(Sweep):
         if len(outputs) == 1 and not statistics:
             formed = Formed.where_cheaper(outputs[0], self._logit_routes, self.count, self._room)
         return GaussNewton(losses, weights, inputs, outputs, formed), losses, statistics
+
+    @contextmanager
+    def _through_detach(self) -> Iterator[None]:
+        """The exact derivative also follows the values that a loss holds constant."""
+        if self._curvature != "exact":
+            yield
+            return
+        with ThroughDetach(self.replica.flat.buffers) as mode:
+            yield
+        if mode.lost:
+            raise UntracedValuesError(
+                "The loss uses values that were computed from trained weights under no_grad or from .data, and exact "
+                'effects cannot follow them. Use .detach() in its place, or curvature="gauss-newton".'
+            )
 
     def _check_early_step(self) -> None:
         """Early, because the gradients of a saturated loss are mostly rounding."""
@@ -285,7 +309,7 @@ class DerivativeSweep(Sweep):
         directions = [torch.randn(1, *p.shape, generator=generator).to(self.zeros_like(p, 1)) for p in inputs.values()]
         scores, images = curvature(dict(zip(inputs, directions, strict=True)))
         weights = entry.weights / entry.loss_scale
-        totals = torch.autograd.grad(losses, list(inputs.values()), weights, materialize_grads=True)
+        totals = torch.autograd.grad(losses, list(inputs.values()), weights, create_graph=True, materialize_grads=True)
         if not adds_up(scores.to(directions[0].dtype), directions, totals, self.replica.drift.eps):
             raise NoCurvatureError(
                 f"The {self._curvature} curvature misses part of the loss. Every custom autograd function must be "

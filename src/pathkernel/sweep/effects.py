@@ -19,7 +19,7 @@ from pathkernel.results.effects import Retraining, chaos_sentence
 from pathkernel.store.events import example_passes
 from pathkernel.store.recording import Recording
 from pathkernel.sweep.blocks import in_blocks
-from pathkernel.sweep.derivative import CurvatureName, DerivativeSweep, NoCurvatureError
+from pathkernel.sweep.derivative import CurvatureName, DerivativeSweep, NoCurvatureError, UntracedValuesError
 from pathkernel.sweep.stability import Stability
 from pathkernel.sweep.subspaces import rules_of
 
@@ -45,6 +45,11 @@ def effects(
     replica.recording.check_what_if()
     taken, reason = stability.curvature() if curvature == "auto" else (curvature, "as asked")
     try:
+        values = _derivatives(replica, queries, budget, retraining, taken)
+    except UntracedValuesError:
+        if curvature != "auto":
+            raise
+        taken, reason = "gauss-newton", "because this loss has no exact derivative"
         values = _derivatives(replica, queries, budget, retraining, taken)
     except NoCurvatureError:
         if curvature != "auto" or taken == "exact":
