@@ -5,7 +5,7 @@ from pathkernel.results.effects import Effects, average
 from pathkernel.results.explanation import Explanation
 from pathkernel.results.findings import LabelSummary
 from pathkernel.results.machine import KernelMachine
-from pathkernel.results.saving import Result, load_result
+from pathkernel.results.saving import Saveable, load_result
 from pathkernel.results.scores import Scores
 from pathkernel.results.similarity import Similarity
 from pathkernel.results.subject import Display, Subject
@@ -19,7 +19,7 @@ __all__ = [
     "Explanation",
     "KernelMachine",
     "LabelSummary",
-    "Result",
+    "Saveable",
     "Scores",
     "Similarity",
     "Subject",

@@ -16,15 +16,15 @@ from pathkernel.store.codec import decode, encode
 from pathkernel.store.folder import as_tensor, from_json, to_json
 
 VERSION = 1
-_KINDS: dict[str, type["Result"]] = {}
+_KINDS: dict[str, type["Saveable"]] = {}
 LIVE = {"live": True}
 """The metadata of a field that holds a model or a function, and is left out of a saved or pickled result."""
 
 
-class Result:
+class Saveable:
     """What all results share: they can be saved, and pickled.
 
-    A new kind of result is a dataclass of plain data that names itself: ``class New(Result, saved_as="new")``. A kind
+    A new kind of result is a dataclass of plain data that names itself: ``class New(Saveable, saved_as="new")``. A kind
     that is no dataclass overrides ``to_plain`` and ``from_plain``.
     """
 
@@ -125,7 +125,7 @@ def load_result(path: str | os.PathLike[str], *, source: Any = None) -> Any:
     return _restored(kind, plain, None if source is None else source.subject)
 
 
-def _restored(kind: str, plain: dict[str, Any], source: Subject | None) -> Result:
+def _restored(kind: str, plain: dict[str, Any], source: Subject | None) -> Saveable:
     return _KINDS[kind].from_plain(plain, source)
 
 
@@ -134,3 +134,6 @@ def _digest(tensors: dict[str, Tensor]) -> str:
     for key in sorted(tensors):
         digest.update(tensors[key].numpy().data)
     return digest.hexdigest()
+
+
+Result = Saveable

@@ -18,7 +18,7 @@ from pathkernel.core.ids import Id
 from pathkernel.report import Query, Ranking, Render, View, rank, write_scores
 from pathkernel.report.content import Kind
 from pathkernel.results.groups import Grouping, groups_of
-from pathkernel.results.saving import Result
+from pathkernel.results.saving import Saveable
 from pathkernel.results.subject import Subject
 
 TOP_COLUMNS = ["query", "direction", "rank", "id", "score"]
@@ -27,7 +27,7 @@ _MOST_QUERIES_REPORTED = 200
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Scores(Result, ABC):
+class Scores(Saveable, ABC):
     """A matrix of scores on the CPU: row q belongs to query q, and column j to the training example ``ids[j]``."""
 
     kind: ClassVar[Kind]

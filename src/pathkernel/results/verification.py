@@ -19,7 +19,7 @@ from pathkernel.core.models import copy_model, unwrap
 from pathkernel.core.progress import progress
 from pathkernel.core.queries import Evaluate
 from pathkernel.report import Check, write_scores
-from pathkernel.results.saving import Result
+from pathkernel.results.saving import Saveable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,7 +40,7 @@ class Experiment:
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Verification(Result, saved_as="verification"):
+class Verification(Saveable, saved_as="verification"):
     """Changes in the queries' outputs after really dropping sets of examples, beside the predicted ones."""
 
     k: int
