@@ -8,14 +8,17 @@ from unittest.mock import Mock
 import pytest
 import torch
 import torch.nn.functional as F
+from xxhash import xxh3_64_hexdigest
 
 import pathkernel as pk
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
+from pathkernel.core import randomness  # noqa: E402
+from pathkernel.recorder import session  # noqa: E402
 from pathkernel.store.folder import MANIFEST  # noqa: E402
-from pathkernel.transformers import Trainer, load  # noqa: E402
+from pathkernel.transformers import Trainer, load, record  # noqa: E402
 from pathkernel.transformers.metadata import FILE, Metadata  # noqa: E402
 from tests.stacks import tiny  # noqa: E402
 
@@ -135,6 +138,53 @@ def test_a_streams_examples_are_known_again_under_other_padding(tmp_path):
     assert len(load(tmp_path).ids) == 14
 
 
+@pytest.mark.parametrize("build", [tiny.bert, partial(tiny.bert, "MaskedLM")])
+def test_ids_follow_their_examples_through_a_collator_that_sorts(tmp_path, build):
+    def collate(rows):
+        rows.sort(key=lambda row: -len(row["input_ids"]))
+        batch = tiny.MARKED.pad([{key: row[key] for key in ("input_ids", "attention_mask")} for row in rows])
+        batch = {key: torch.tensor(value) for key, value in batch.items()}
+        return batch | {
+            "labels": torch.tensor([row["label"] for row in rows]) if build is tiny.bert else batch["input_ids"]
+        }
+
+    trained(Trainer, tmp_path, build, settings={"num_train_epochs": 1}, data_collator=collate)
+    run = load(tmp_path)
+    assert [tiny.tokens_of(run.example(id_)) for id_ in run.ids] == [row["input_ids"] for row in CLASSIFIED]
+
+
+def test_an_optimizer_of_transformers_is_replayed(tmp_path):
+    with pytest.warns(match="Adafactor"):
+        trainer = trained(Trainer, tmp_path, settings={"optim": "adafactor"})
+    assert torch.equal(weights(load(tmp_path).model(6)), weights(load(tmp_path, trainer=trainer).model(6)))
+    assert torch.equal(weights(load(tmp_path).retrain(reweight={0: 1.0})), weights(trainer.model))
+
+
+def test_a_run_opens_on_the_kind_of_device_that_trained_it_or_says_that_its_masks_need_one(tmp_path, monkeypatch):
+    """The run of a CPU is made to say that a GPU drew its masks."""
+    capture, environment = randomness.capture, session.environment
+    with monkeypatch.context() as gpu:
+        gpu.setattr(session, "environment", lambda device: environment(device) | {"device": "cuda"})
+        gpu.setattr(randomness, "capture", lambda *device: capture(*device) | {"cuda": capture(*device)["cpu"]})
+        trained(Trainer, tmp_path, settings={"max_steps": 2})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(pk.PathKernelError, match=r"masks, on a cuda device.*machine that has one\.$"):
+        load(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(transformers.PreTrainedModel, "to", Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        load(tmp_path)
+    transformers.PreTrainedModel.to.assert_called_once_with("cuda")
+
+
+def test_the_metadata_of_the_first_release_is_read(tmp_path):
+    content = {"model": None, "lora": None, "tokenizer": None, "task": "causal", "own_loss": True, "best_steps": []}
+    (tmp_path / FILE).write_text(
+        json.dumps({"xxh3": xxh3_64_hexdigest(json.dumps(content).encode()), "content": content})
+    )
+    assert Metadata.read(tmp_path).objective == "own"
+
+
 class Crash(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.global_step == 7:
@@ -214,13 +264,16 @@ def test_a_class_of_ones_own_is_passed_to_load(tmp_path):
     assert torch.equal(fresh.contributions, used.contributions)
 
 
+def interleaving(rows):
+    return tiny.language_collator()([row for row in rows for _ in range(2)])
+
+
 @pytest.mark.parametrize(
     ("named", "changes"),
     [
         ("auto_find_batch_size", {"settings": {"auto_find_batch_size": True}}),
         ("neftune", {"settings": {"neftune_noise_alpha": 5}}),
         ("torch_compile", {"settings": {"torch_compile": True}}),
-        ("Adafactor", {"settings": {"optim": "adafactor"}}),
         (
             "use_reentrant",
             {
@@ -230,12 +283,7 @@ def test_a_class_of_ones_own_is_passed_to_load(tmp_path):
                 }
             },
         ),
-        ("compute_loss_func", {"compute_loss_func": lambda *_, **__: 0}),
-        ("WithExtraTerm's loss", {"build": lambda: WithExtraTerm(tiny.bert().config)}),
-        (
-            "DataCollatorWithFlattening",
-            {"build": tiny.llama, "data": WRITTEN, "data_collator": transformers.DataCollatorWithFlattening()},
-        ),
+        ("unknown which tokens are whose", {"build": tiny.llama, "data": WRITTEN, "data_collator": interleaving}),
     ],
 )
 def test_what_cannot_be_followed_is_refused_by_name(tmp_path, named, changes):
@@ -244,9 +292,17 @@ def test_what_cannot_be_followed_is_refused_by_name(tmp_path, named, changes):
     assert not (tmp_path / "_run").exists()
 
 
-def test_an_overridden_compute_loss_is_refused_by_name(tmp_path):
-    with pytest.raises(pk.PathKernelError, match=r"Mine\.compute_loss"):
-        trained(type("Mine", (Overriding, Trainer), {}), tmp_path)
+def test_a_trainer_that_keeps_its_loss_from_compute_loss_is_refused_by_name(tmp_path):
+    class Mine(Trainer):
+        def training_step(self, model, inputs, *_):
+            loss = model(input_ids=inputs["input_ids"], labels=inputs["labels"]).loss
+            loss.backward()
+            return loss.detach()
+
+    with pytest.raises(pk.PathKernelError, match=r"Mine\.training_step"):
+        trained(Mine, tmp_path)
+    with pytest.raises(pk.PathKernelError, match="recorded already"):
+        record(tiny.trainer(Trainer, tmp_path, tiny.bert, CLASSIFIED))
 
 
 @pytest.mark.parametrize(("setting", "named"), [("deepspeed", "DeepSpeed"), ("fsdp", "FSDP")])
@@ -313,10 +369,18 @@ class ClassWeighted(transformers.BertForSequenceClassification):
         return outputs
 
 
-def test_class_weights_are_refused_although_they_cancel_in_the_first_batch(tmp_path):
+@pytest.mark.parametrize("kind", [ClassWeighted, WithExtraTerm])
+def test_a_models_own_loss_is_followed_although_it_looks_usual_in_the_first_batch(tmp_path, kind):
+    def build():
+        return kind(tiny.bert().config)
+
     data, settings = sorted(CLASSIFIED, key=lambda row: row["label"]), {"train_sampling_strategy": "sequential"}
-    with pytest.raises(pk.PathKernelError, match="ClassWeighted's loss"):
-        trained(Trainer, tmp_path, lambda: ClassWeighted(tiny.bert().config), data, settings)
+    ours, stock = (trained(each, tmp_path, build, data, settings) for each in (Trainer, transformers.Trainer))
+    assert torch.equal(weights(ours.model), weights(stock.model))
+    why = load(tmp_path, build()).explain(("a film", 1))
+    logits = ours.model.eval()(**tiny.MARKED("a film", return_tensors="pt"))["logits"]
+    torch.testing.assert_close(why.prediction, logits.detach().log_softmax(1)[:, 1])
+    assert why.relative_residual < 1e-5
 
 
 class WithMargin(transformers.BertForSequenceClassification):
@@ -344,7 +408,7 @@ def test_a_routers_small_term_is_refused_in_bfloat16_too(tmp_path):
         sizes = tiny.llama().config.to_diff_dict() | {"num_local_experts": 2, "output_router_logits": True}
         return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).bfloat16()
 
-    with pytest.raises(pk.PathKernelError, match="MixtralForCausalLM's loss"):
+    with pytest.raises(pk.PathKernelError, match="cannot be traced"):
         trained(Trainer, tmp_path, build, WRITTEN, options=LANGUAGE)
 
 
@@ -381,7 +445,7 @@ def test_a_model_that_was_changed_after_it_was_built_is_asked_for(tmp_path):
 def test_a_model_that_would_be_fetched_or_is_nonsense_is_not_built(monkeypatch, changes, named):
     hub = Mock()
     monkeypatch.setattr("transformers.backbone_utils.hf_api", hub)
-    metadata = Metadata.of(tiny.bert(), None, None, own_loss=False)
+    metadata = Metadata.of(tiny.bert(), None, None, "head")
     metadata.model.update(changes)
     with pytest.raises(pk.PathKernelError, match=named):
         metadata.build()
@@ -389,6 +453,6 @@ def test_a_model_that_would_be_fetched_or_is_nonsense_is_not_built(monkeypatch, 
 
 
 def test_a_setting_cannot_name_a_kernel_under_an_alias():
-    metadata = Metadata.of(tiny.bert(), None, None, own_loss=False)
+    metadata = Metadata.of(tiny.bert(), None, None, "head")
     metadata.model["config"].update(attribute_map={"alias": "_experts_implementation_internal"}, alias="deepgemm")
     assert metadata.build().config._experts_implementation != "deepgemm"

@@ -1,12 +1,15 @@
 """Questions and answers as text."""
 
 import html
+import pickle
 import re
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader
 
 import pathkernel as pk
 
@@ -16,6 +19,7 @@ from pathkernel.transformers import Trainer, load  # noqa: E402
 from tests.stacks import tiny  # noqa: E402
 
 SENTENCES = tiny.sentences(24)
+LANGUAGE = {"data_collator": tiny.language_collator()}
 HOSTILE = "<b>é☃ great"
 
 
@@ -200,3 +204,64 @@ def test_a_text_that_was_cut_inside_a_character_keeps_all_its_scores(language_mo
     ids = torch.tensor([tiny.PLAIN("a ☃")["input_ids"][:-1]])
     shown = language_model[1]._text.highlighted({"input_ids": ids}, [1.0] * ids.numel())
     assert ("".join(shown.tokens), sum(shown.scores)) == ("a \ufffd", ids.numel())
+
+
+def weighted(model, batch):
+    logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    return F.cross_entropy(logits, batch["labels"], torch.tensor([1.0, 4.0]), reduction="none"), logits
+
+
+def test_a_text_is_scored_by_its_log_probability_whatever_the_loss(tmp_path):
+    trainer = tiny.trainer(Trainer, tmp_path, tiny.bert, tiny.classified(6), {"optim": "sgd"}, loss=weighted)
+    trainer.train()
+    run, query, row = load(tmp_path, loss=weighted), SENTENCES[1], tiny.classified(2)[1]
+    expected = log_probabilities(trainer.model.eval(), query[0])[1:]
+    by_text, by_row = run.explain(query), run.explain(row)
+    torch.testing.assert_close(by_text.prediction, expected)
+    torch.testing.assert_close(run.explain(run.encode(query)).prediction, expected)
+    torch.testing.assert_close(by_row.prediction, 4 * expected)
+    torch.testing.assert_close(4 * by_text.tokens([3])[3], by_row.tokens([3])[3], rtol=1e-3, atol=1e-7)
+    for ask in (run.effects, run.valuation):
+        torch.testing.assert_close(4 * ask(query).values, ask(row).values, rtol=1e-3, atol=1e-7)
+    with pytest.raises(pk.PathKernelError, match="apart"):
+        run.explain([query, row])
+
+
+def test_under_label_smoothing_an_example_is_still_just_like_itself(tmp_path):
+    _, run = recorded(tmp_path, tiny.gpt2, tiny.written(4), {"label_smoothing_factor": 0.5}, **LANGUAGE)
+    for query in (" ".join(tiny.FACTS[1]), tiny.written(4)[1]):
+        assert run.similar(query).values[0, 1] == pytest.approx(1, abs=1e-4)
+
+
+def test_several_labels_are_scored_by_their_joint_probability(tmp_path):
+    data = tiny.classified(4, label=lambda n: [1.0, n, 1 - n])
+    model, run = recorded(tmp_path, partial(tiny.bert, num_labels=3), data, {"max_steps": 1})
+    logits = model(**tiny.MARKED("a film", return_tensors="pt")).logits.detach()
+    expected = F.logsigmoid(logits * torch.tensor([1, -1, 1])).sum(1)
+    torch.testing.assert_close(run.explain(("a film", [0, 2])).prediction, expected)
+
+
+def test_a_loader_of_texts_is_asked_as_its_list_is(classifier):
+    run, queries = classifier[1], SENTENCES[:3]
+    expected = run.explain(queries).contributions
+    torch.testing.assert_close(run.explain(DataLoader(queries, batch_size=2)).contributions, expected)
+    batches = DataLoader(queries, batch_size=2, collate_fn=run.encode)
+    torch.testing.assert_close(run.explain(batches).contributions, expected, rtol=1e-3, atol=1e-5)
+    assert run.encode(DataLoader(["a film", "a story"], batch_size=2))["labels"].shape == (2,)
+    with pytest.raises(pk.PathKernelError, match="shuffles"):
+        run.explain(DataLoader(queries, shuffle=True))
+
+
+def test_an_explanation_outlives_its_run(classifier, tmp_path):
+    run = classifier[1]
+    why = run.explain("a great film")
+    saved = why.save(tmp_path / "why.safetensors")
+    for restored in (pickle.loads(pickle.dumps(why)), pk.load_result(saved)):
+        assert restored.top(3).equals(why.top(3))
+    assert "[CLS]a great film[SEP]" in page_text(pk.load_result(saved, source=run).report(tmp_path / "why.html"))
+
+
+def test_a_query_has_no_float64_which_apples_gpu_lacks(tmp_path):
+    _, run = recorded(tmp_path, partial(tiny.bert, num_labels=1), tiny.classified(4, float), {"max_steps": 1})
+    row = {**tiny.MARKED("a film"), "label": np.float64(2)}
+    assert [run.encode(query)["labels"].dtype for query in (("a film", np.float64(2)), row)] == [torch.float32] * 2

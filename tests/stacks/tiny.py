@@ -87,3 +87,7 @@ def trainer(kind, folder, build, data, settings=None, **options):
     if "data_collator" not in options:
         options.setdefault("processing_class", MARKED)
     return kind(build(), arguments(folder, **settings or {}), train_dataset=data, **options)
+
+
+def tokens_of(example):
+    return example["input_ids"][example["attention_mask"].bool()].tolist()

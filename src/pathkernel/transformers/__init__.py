@@ -1,7 +1,10 @@
-"""Records a Hugging Face ``Trainer``'s run, and explains it in words."""
+"""Records any Hugging Face ``Trainer``'s run, and explains it in words."""
 
+from pathkernel.transformers.explanation import TextExplanation
+from pathkernel.transformers.loading import load
 from pathkernel.transformers.losses import loss
-from pathkernel.transformers.run import TextRun, load
+from pathkernel.transformers.recording import record
+from pathkernel.transformers.run import TextRun
 from pathkernel.transformers.trainer import Trainer
 
-__all__ = ["TextRun", "Trainer", "load", "loss"]
+__all__ = ["TextExplanation", "TextRun", "Trainer", "load", "loss", "record"]

@@ -17,10 +17,14 @@ from pathkernel.transformers.text import Text
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class TextExplanation(Explanation):
-    """``tokens`` splits a language model's contributions by token. For a classifier, it hides each token in turn."""
+    """An ``Explanation`` whose report shows the examples' text, with their tokens highlighted.
+
+    ``tokens`` splits a language model's contributions by token. For a classifier, it hides each token in turn. Both
+    need the model, so a result that was saved or pickled comes back as a plain ``Explanation``.
+    """
 
     _text: Text | None  # None where there are no tokens to highlight
-    _marks: Callable[[], dict[Id, Tensor]] | None = None
+    _token_scores: Callable[[], dict[Id, Tensor]] | None = None
 
     def report(
         self,
@@ -31,27 +35,45 @@ class TextExplanation(Explanation):
         queries: Sequence[int] | None = None,
         **options: Any,
     ) -> Path:
-        """As for any explanation. Highlighting takes a second sweep, which ``tokens=False`` saves."""
+        """Writes one self-contained HTML page that shows the top examples' text.
 
-        def marks() -> dict[Id, Tensor]:
-            listed = self.top(top)
-            return self.tokens((listed if queries is None else listed[listed["query"].isin(queries)])["id"].unique())
+        Args:
+            path: The file to write.
+            tokens: Whether to highlight tokens, which takes a second sweep over the run.
+            top: How many examples to show on each side.
+            queries: The rows to show. It is needed beyond 200 queries.
+            **options: ``render`` and ``classes``, as for any result.
 
-        highlights = tokens and self._text is not None and options.get("render") is None
-        marked = replace(self, _marks=cache(marks) if highlights else None)
-        return Explanation.report(marked, path, top=top, queries=queries, **options)
+        Returns:
+            The path.
+        """
+        shown = self
+        if tokens and self._text is not None and options.get("render") is None:
+            shown = replace(self, _token_scores=cache(partial(self._scores_of_top, top, queries)))
+        return Explanation.report(shown, path, top=top, queries=queries, **options)
+
+    def _scores_of_top(self, top: int, queries: Sequence[int] | None) -> dict[Id, Tensor]:
+        listed = self.top(top)
+        if queries is not None:
+            listed = listed[listed["query"].isin(queries)]
+        return self.tokens(listed["id"].unique())
 
     def _ranking(self, row: int, show: Callable[[int], View], top: int) -> Ranking:
-        ranking, text, marks = super()._ranking(row, show, top), self._text, self._marks
-        if text is None or marks is None:
+        ranking = super()._ranking(row, show, top)
+        if self._token_scores is None:
             return ranking
-
-        def highlighted(entry: Entry) -> Entry:
-            if entry.id not in marks():  # a tie at the end of the list
-                return entry
-            example = self.subject.examples.example(entry.id)
-            shown = view(example, partial(text.highlighted, scores=marks()[entry.id][row].tolist()))
-            return replace(entry, view=replace(shown, label=entry.view.label if text.classifies else shown.label))
-
-        supporting, opposing = (list(map(highlighted, side)) for side in (ranking.supporting, ranking.opposing))
+        supporting = [self._highlighted(entry, row) for entry in ranking.supporting]
+        opposing = [self._highlighted(entry, row) for entry in ranking.opposing]
         return replace(ranking, supporting=supporting, opposing=opposing)
+
+    def _highlighted(self, entry: Entry, row: int) -> Entry:
+        assert self._text is not None
+        assert self._token_scores is not None
+        scores = self._token_scores().get(entry.id)
+        if scores is None:  # a tie at the end of the list
+            return entry
+        example = self.subject.examples.example(entry.id)
+        shown = view(example, partial(self._text.highlighted, scores=scores[row].tolist()))
+        if self._text.classifies:
+            shown = replace(shown, label=entry.view.label)
+        return replace(entry, view=shown)

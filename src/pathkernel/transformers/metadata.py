@@ -13,6 +13,7 @@ from xxhash import xxh3_64_hexdigest
 from pathkernel.core import randomness
 from pathkernel.core.errors import FormatError, PathKernelError
 from pathkernel.store.codec import DTYPES
+from pathkernel.transformers import private
 from pathkernel.transformers.losses import base_of, is_stock
 
 FILE = "transformers.json"
@@ -27,22 +28,22 @@ class Metadata:
     lora: dict[str, Any] | None
     tokenizer: str | None
     task: str | None
-    own_loss: bool
+    objective: str  # the kind of loss that was recorded
     best_steps: Sequence[int] = ()  # at which the model was the best so far, with load_best_model_at_end
+    target_markers: Sequence[Sequence[int]] | None = None  # the tokens before and after a decoder's text
 
     @staticmethod
-    def of(model: Any, tokenizer: Any, task: str | None, *, own_loss: bool) -> "Metadata":
-        adapters, backend = getattr(model, "peft_config", {}), getattr(tokenizer, "backend_tokenizer", None)
-        base = base_of(model)
+    def of(model: Any, tokenizer: Any, task: str | None, objective: str) -> "Metadata":
+        base, adapters = base_of(model), getattr(model, "peft_config", {})
         lora = adapters.get("default") if len(adapters) == 1 and base is not model else None
-        known = is_stock(model) and (not adapters or type(lora).__name__ == "LoraConfig")
-        return Metadata(
-            _described(base) if known else None,
-            lora.to_dict() if known and lora else None,
-            backend.to_str() if backend and task else None,
-            task,
-            own_loss,
-        )
+        described = settings = vocabulary = markers = None
+        if is_stock(model) and (not adapters or type(lora).__name__ == "LoraConfig"):
+            described = _described(base)
+            settings = lora and lora.to_dict()
+        if task and getattr(tokenizer, "backend_tokenizer", None):
+            vocabulary = tokenizer.backend_tokenizer.to_str()
+            markers = _target_markers(tokenizer) if task == "seq2seq" else None
+        return Metadata(described, settings, vocabulary, task, objective, target_markers=markers)
 
     def write(self, folder: Path) -> None:
         content = json.loads(json.dumps(vars(self), default=sorted))  # PEFT keeps names in sets
@@ -55,12 +56,15 @@ class Metadata:
         path = folder / FILE
         if path.is_symlink() or not path.is_file():
             raise FormatError(
-                f"{path} is missing, or is a link. Give the output_dir of pathkernel's Trainer, or its run_dir."
+                f"{path} is missing, or is a link. Give the output_dir of a recorded Trainer, or its run_dir."
             )
         try:
             stored = json.loads(path.read_text(encoding="utf-8"))
             if stored["xxh3"] == _digest(stored["content"]):
-                return Metadata(**stored["content"])
+                content = stored["content"]
+                if "own_loss" in content:  # as the first release wrote it
+                    content["objective"] = "own" if content.pop("own_loss") else "head"
+                return Metadata(**content)
         except (ValueError, KeyError, TypeError):
             pass
         raise FormatError(f"{path} was cut short or altered. Restore it from a copy, or record again.")
@@ -88,7 +92,7 @@ def _built(described: dict[str, Any] | None) -> nn.Module:
         raise PathKernelError(f"A {kind.__name__}'s settings can name other models to fetch. {PASS_MODEL}")
     config = config_class.from_dict(_without_kernels(described["config"]))
     attention = described["attention"] if described["attention"] in _OWN_ATTENTION else None
-    return kind._from_config(config, dtype=DTYPES[described["dtype"]], attn_implementation=attention)
+    return private.from_config(kind, config, DTYPES[described["dtype"]], attention)
 
 
 def _described(model: Any) -> dict[str, Any]:
@@ -96,15 +100,26 @@ def _described(model: Any) -> dict[str, Any]:
         "class": type(model).__name__,
         "config": json.loads(model.config.to_json_string(use_diff=False)),
         "dtype": str(model.dtype).removeprefix("torch."),
-        "attention": model.config._attn_implementation,
+        "attention": private.attention_of(model.config),
     }
 
 
 def _without_kernels(config: dict[str, Any]) -> dict[str, Any]:
     """Drops the settings that name code or files elsewhere, and those that would rename other settings."""
     foreign = ("implementation", "name_or_path", "auto_map", "attribute_map", "__", "pretrained", "trust_remote_code")
-    kept = ((key, value) for key, value in config.items() if not any(word in key for word in foreign))
-    return {key: _without_kernels(value) if isinstance(value, dict) else value for key, value in kept}
+    kept = {}
+    for key, value in config.items():
+        if not any(word in key for word in foreign):
+            kept[key] = _without_kernels(value) if isinstance(value, dict) else value
+    return kept
+
+
+def _target_markers(tokenizer: Any) -> list[list[int]]:
+    """A translation model marks its targets with another language than its sources."""
+    marked = tokenizer(text_target="a")["input_ids"]
+    bare = tokenizer(text_target="a", add_special_tokens=False)["input_ids"]
+    start = marked.index(bare[0]) if bare else 0
+    return [marked[:start], marked[start + len(bare) :]]
 
 
 def _with_lora(model: Any, settings: dict[str, Any]) -> nn.Module:

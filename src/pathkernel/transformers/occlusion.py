@@ -16,7 +16,7 @@ from pathkernel.sweep.tokens import TokenSweep
 MOST_SPANS = 32  # a longer text is hidden a few tokens at a time, which bounds the passes that it takes
 
 
-def occlusion_scores(question: Question, markers: Sequence[int], ids: list[Id]) -> dict[Id, Tensor]:
+def occlusion_scores(question: Question, ids: list[Id], markers: Sequence[int]) -> dict[Id, Tensor]:
     """For each of ``ids``, ``(Q, tokens)``: what its contribution loses when attention cannot see that token.
 
     The path and the loss's derivative stay as they were, so only the example's likeness to the query changes.
@@ -34,21 +34,24 @@ class _OcclusionSweep(TokenSweep):
 
     def score(self, tape: Tape, entry: BackwardPass) -> None:
         ids = entry.forward.ids or []
-        for row in (row for row, id_ in enumerate(ids) if id_ in self.scores):
+        for row, id_ in enumerate(ids):
+            if id_ not in self.scores:
+                continue
             Point(tape.before.parameters, entry.buffers).put_into(self.replica)
             self.replica.evaluate()  # dropout would differ between the versions of the text
             example = _trimmed(take(entry.forward.batch(), [row], len(ids)))
-            self.add(ids[row], self._by_token(example, len(ids)) * entry.weights[row])
+            self.add(id_, self._by_token(example, len(ids)) * entry.weights[row])
 
     def _by_token(self, example: Batch, batch_size: int) -> Tensor:
         losses, logits = self.replica.loss(self.replica.model, example)
         (derivative,) = torch.autograd.grad(losses.sum(), logits)
         mask = example["attention_mask"][0]
-        words = (mask.bool() & ~torch.isin(example["input_ids"][0], self._markers)).nonzero()[:, 0]
+        is_marker = torch.isin(example["input_ids"][0], self._markers)
+        words = (mask.bool() & ~is_marker).nonzero()[:, 0]
         spans = words.tensor_split(min(MOST_SPANS, len(words))) if len(words) else ()
         masks = torch.stack([mask, *(mask.index_fill(0, span, 0) for span in spans)])
-        found = torch.cat([self._under(example, part, derivative) for part in masks.split(batch_size)], 1)
-        found = accumulated(found)
+        parts = [self._under(example, part, derivative) for part in masks.split(batch_size)]
+        found = accumulated(torch.cat(parts, 1))
         scores = found.new_zeros(self.count, len(mask))
         for number, span in enumerate(spans, 1):
             scores[:, span] = (found[:, :1] - found[:, number, None]) / len(span)
@@ -66,5 +69,8 @@ def _trimmed(example: Batch) -> Batch:
     """Without the padding on the right. That on the left sets the tokens' positions."""
     mask = example.get("attention_mask", torch.ones_like(example["input_ids"]))
     end = int(mask.cumsum(1).argmax()) + 1
-    inputs = {key for key, value in example.items() if key != "labels" and getattr(value, "shape", ()) == mask.shape}
-    return {**example, **{key: example[key][:, :end] for key in inputs}, "attention_mask": mask[:, :end]}
+    trimmed = {**example, "attention_mask": mask}
+    for key, value in trimmed.items():
+        if key != "labels" and getattr(value, "shape", ()) == mask.shape:
+            trimmed[key] = value[:, :end]
+    return trimmed

@@ -1,8 +1,10 @@
 """Refuses, by name, the Trainer's settings that a recording cannot follow."""
 
+from pathlib import Path
 from typing import Any
 
 from pathkernel.core.errors import RecordingError
+from pathkernel.transformers import private
 
 _UNSHARDED = "Train on one device, or with DistributedDataParallel."
 
@@ -27,7 +29,6 @@ def check_arguments(args: Any) -> None:
 
 def check_trainer(trainer: Any) -> None:
     """What shows only once the model is ready, or comes from Accelerate's own configuration."""
-    checkpointing = (getattr(module, "_gradient_checkpointing_func", None) for module in trainer.model.modules())
     _refuse(
         (trainer.is_deepspeed_enabled, "DeepSpeed", f"it takes the optimizer's step itself. {_UNSHARDED}"),
         (trainer.is_fsdp_enabled, "FSDP", f"it shards the parameters. {_UNSHARDED}"),
@@ -38,11 +39,21 @@ def check_trainer(trainer: Any) -> None:
             "its weights cannot be stored and restored. Load the model without quantization_config.",
         ),
         (
-            any(getattr(function, "keywords", {}).get("use_reentrant") for function in checkpointing),
+            private.checkpoints_reentrantly(trainer.model),
             "Checkpointing with use_reentrant=True",
             "torch cannot take its gradients apart. Set use_reentrant=False.",
         ),
     )
+
+
+def check_not_uploaded(folder: Path, args: Any) -> None:
+    """``push_to_hub`` uploads all in ``output_dir`` that does not begin with an underscore."""
+    run, output = folder.resolve(), Path(args.output_dir or "").resolve()
+    if run.is_relative_to(output) and not str(run.relative_to(output)).startswith("_"):
+        raise RecordingError(
+            f"push_to_hub would upload {run}, which contains the training data. Put run_dir outside output_dir, "
+            "or begin its name with an underscore."
+        )
 
 
 def _refuse(*cases: tuple[Any, str, str]) -> None:
