@@ -20,7 +20,7 @@ SPREADS = np.geomspace(0.4, 1.6, 16).tolist()
 FREEDOMS = (3.0, 5.0, 10.0, 30.0)
 """Their degrees of freedom. Right values can have heavy tails."""
 SWAPPED = (0.05, 0.5, 0.95)
-"""Their shares of wrong values that belong to another row. The rest are off by a few standard deviations or more."""
+"""Their shares of wrong values that belong to another row. The rest are far off."""
 MOST_WRONG, MOST_CREDIBLE = 0.45, 0.38
 MOST_FITTED = 5000
 LEAST_EXPLAINED = 0.05
@@ -105,7 +105,7 @@ def fit_values(targets: np.ndarray, predicted: np.ndarray, spread: np.ndarray) -
     residuals = residuals - middle * spread
     spread = spread * np.where(residuals > 0, 2 * skew, 2) / (1 + skew)
     swapped = density_of(targets)
-    astray = 0.45 * stats.lognorm.pdf(abs(residuals), s=0.6, scale=2) + 0.1 * student(residuals, 4.0, 1.0)
+    astray = density_astray(residuals, spread)
 
     def likelihoods(scale: float, freedom: float, share: float, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         right = student(residuals[rows], scale * spread[rows], freedom)
@@ -114,6 +114,14 @@ def fit_values(targets: np.ndarray, predicted: np.ndarray, spread: np.ndarray) -
     settings = [(scale, freedom, share) for scale in SPREADS for freedom in FREEDOMS for share in SWAPPED]
     candidates = [partial(likelihoods, *setting) for setting in settings]
     return Posterior.fit(candidates, np.ones(len(targets)), most=MOST_WRONG, rows=sample_of(len(targets), MOST_FITTED))
+
+
+def density_astray(residuals: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """The density of the residuals of wrong values. Their logarithms are like those of the plainly wrong ones."""
+    plain = abs(residuals[abs(residuals) > 4 * spread])
+    logarithms = np.log([*plain, 1, 2, 4])  # what is assumed while there are none
+    likely = stats.lognorm.pdf(abs(residuals), s=max(logarithms.std(), 0.4), scale=np.exp(logarithms.mean()))
+    return 0.475 * likely + 0.05 * student(residuals, 4.0, 1.0)
 
 
 def student(values: np.ndarray, scale: np.ndarray | float, freedom: float) -> np.ndarray:

@@ -36,9 +36,12 @@ def audit(path: Path, out: Path, training: Training, style: Style, *, test: Path
         columns = as_table(data.table)
         check_size(*columns.shape)
         features = Features.fit(columns, keep=kept_columns(data, training), encoder=training.encoder, seed=seed)
+        facts = facts_about(path, data, training, features.kinds, features.ignored)
         tested = None
         if test is not None:
-            tested = read_new(test, features.kinds, target=None, classes=None, style=style, fallback=data.style)
+            tested = read_new(
+                test, features.kinds, target=data.target, classes=facts["classes"], style=style, fallback=data.style
+            )
         layout = Layout(features(columns), features)
         found = judge_rows(layout, labels, seed)
         flaws = find_flaws(data, layout, tested)
@@ -48,7 +51,6 @@ def audit(path: Path, out: Path, training: Training, style: Style, *, test: Path
         ranked = {name: [column[row] for row in order] for name, column in results.items()}
         write_csv(draft / "audit.csv", csv_text(ranked, rows.cells.iloc[order]))
 
-        facts = facts_about(path, data, training, features.kinds, features.ignored)
         summary, show = found.summary, rows.viewer(features.kinds)
         headline = summary.headline(int(found.flagged.sum()))
         probability = None if summary.cannot_judge else found.probabilities

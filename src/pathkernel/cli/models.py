@@ -127,6 +127,8 @@ def class_table(held_out: dict[str, Any]) -> Any:
 
 
 def cautions(held_out: dict[str, Any]) -> Iterator[str]:
+    if held_out.get("muted"):
+        yield f"The model did better without these columns, so they have no effect: {listing(held_out['muted'], 12)}."
     if held_out.get("copies"):
         yield f"Copies of other examples: {held_out['copies']:,}. Each was held out together with its original."
     if held_out.get("giveaways"):

@@ -28,6 +28,7 @@ from pathkernel.sklearn.folds import as_column
 from pathkernel.sklearn.holding import Holding
 from pathkernel.sklearn.labels import BY_LEFT_OUT, judge_rows
 from pathkernel.sklearn.network import Shape, TableNetwork, evaluate, untrained
+from pathkernel.sklearn.selection import muted_columns, selective
 from pathkernel.sklearn.storage import Fitted, RunFolder
 from pathkernel.sklearn.training import loss, select, shortest_training, train
 from pathkernel.sklearn.validation import FEWEST_ROWS, Validation, validate
@@ -124,10 +125,13 @@ class PathKernelEstimator(BaseEstimator, ABC):
         held_out: dict[str, Any] = {}
         if self.calibrate and len(y) >= FEWEST_ROWS:
             holding = Holding.of(table, Layout(data, features), groups, time)
-            validation = validate(shape, data, holding.folds(seed), steps=self.steps, seed=seed)
+            validation = validate(shape, features, data, holding.folds(seed), steps=self.steps, seed=seed)
             steps = int(validation.steps)
+            if validation.shapes[0].number_gains:
+                shape = selective(shape, features, data, np.arange(len(y)), seed)
             target |= self._calibrate(validation, data, target)
             held_out = self._quality(validation.weighted(weights), data, target) | holding.facts()
+            held_out["muted"] = muted_columns(shape, features)
             if drift := holding.drift(validation, shape, seed):
                 held_out["latest"] = self._quality(drift.validation.weighted(weights), data, target) | {"by": drift.by}
         recording = RunFolder() if self.record else None

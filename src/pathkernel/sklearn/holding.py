@@ -84,7 +84,7 @@ class Holding:
         fold = latest_fold(time_ranks(order, len(self.table)), self.groups)
         if fold is None or len(fold.trained_on) < len(self.table) / 2:
             return None
-        latest = Validation.run(shape, self.layout.inputs, [fold], steps=validation.steps, seed=seed)
+        latest = Validation.run([shape], self.layout.inputs, [fold], steps=validation.steps, seed=seed)
         return Drift(latest, by) if latest.is_worse_than(validation) else None
 
     def _repeated_ids(self) -> list[str]:

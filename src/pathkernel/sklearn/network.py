@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,7 +20,10 @@ BLOCK = 1024  # rows that are evaluated at once
 
 @dataclass(frozen=True)
 class Shape:
-    """The widths of the inputs, the sizes of the embedding tables, and how many ramps split each rank."""
+    """The widths of the inputs, the sizes of the embedding tables, and how many ramps split each rank.
+
+    The gains, where there are any, multiply the numbers and the ramps of each rank.
+    """
 
     numbers: int
     ranks: int
@@ -28,6 +32,8 @@ class Shape:
     terms: int
     ramps: int
     outputs: int
+    number_gains: Sequence[float] = ()
+    rank_gains: Sequence[float] = ()
 
     @classmethod
     def of(cls, features: Features, inputs: Inputs, outputs: int) -> Self:
@@ -92,9 +98,9 @@ class TableNetwork(nn.Module):
     def first_layer(self, inputs: Inputs, dtype: torch.dtype) -> Tensor:
         total: Tensor = self.bias
         if "numbers" in inputs:
-            columns = [inputs["numbers"].to(dtype)]
+            columns = [gained(inputs["numbers"].to(dtype), self.shape.number_gains)]
             if "ranks" in inputs:
-                columns.append(ramps(inputs["ranks"].to(dtype), self.shape.ramps))
+                columns.append(gained(ramps(inputs["ranks"].to(dtype), self.shape.ramps), self.shape.rank_gains))
             total = total + self.numbers(torch.cat(columns, 1))
         if "codes" in inputs:
             total = total + GAIN * self.summed_codes(inputs["codes"])
@@ -112,6 +118,13 @@ def ramps(ranks: Tensor, count: int) -> Tensor:
     starts = torch.arange(count, dtype=ranks.dtype)
     risen = (ranks[..., None] * count - starts).clamp_(0, 1)
     return risen.add_((starts + 0.5) / max(count, 1) - 1).mul_(GAIN).flatten(1)
+
+
+def gained(columns: Tensor, gains: Sequence[float]) -> Tensor:
+    """Each gain multiplies as many neighbouring ``columns`` as every other."""
+    if not gains:
+        return columns
+    return (columns.unflatten(1, (len(gains), -1)) * columns.new_tensor(gains)[:, None]).flatten(1)
 
 
 def zeroed(layer: nn.Linear | nn.Embedding) -> nn.Linear | nn.Embedding:

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import torch
 from scipy import sparse
-from sklearn.ensemble import RandomForestRegressor
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor, RandomForestRegressor
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import KFold, cross_val_predict
 from torch import Tensor
@@ -33,7 +33,10 @@ from pathkernel.tabular.features import Features, Inputs
 MOST_EXACT = 3500
 """Rows whose whole Gram matrix is factorised. The cost grows with the cube."""
 TREES = 50
-MOST_IN_TREE = 10_000
+MOST_IN_TREE = 4000
+MOST_BOOSTED_COLUMNS, MOST_BOOSTED_OUTPUTS = 40, 12
+MANY_ROWS = 8000
+"""From here on boosting beats the other models for classes. For numbers it helps at any size."""
 MOST_COMPARED_CODES = 150
 MOST_LINEAR = 1200
 FEWEST_IN_CODE = 3
@@ -72,7 +75,7 @@ class LeftOutPredictor:
 
 
 class TableModels:
-    """A forest, an additive model, and kernel machines on the columns that the forest found useful."""
+    """A forest and an additive model, and then kernel machines and boosted trees on the columns that the forest found useful."""
 
     def __init__(self, inputs: Inputs, features: Features, seed: int) -> None:
         codes = one_hot(codes_of(inputs, features, {"category", "date", "time"}), features.codes)
@@ -82,46 +85,74 @@ class TableModels:
         compared = codes[:, commonest[:MOST_COMPARED_CODES]].toarray()
         self._columns = np.hstack([numbers, compared, np.zeros((len(numbers), 1), np.float32)])
         self._seed = seed
-        self._ridges: list[Predictor] = []
+        self._models: list[Predictor] = []
         if numbers.shape[1] <= MOST_LINEAR:
-            self._ridges.append(additive_model(inputs, codes[:, commonest[: MOST_LINEAR - numbers.shape[1]]]))
-        self._has_kernels = False
+            self._models.append(additive_model(inputs, codes[:, commonest[: MOST_LINEAR - numbers.shape[1]]]))
+        self._is_informed = False
 
     def __call__(self, targets: np.ndarray) -> list[np.ndarray]:
         predicted, importances = out_of_bag(self._columns, targets, self._seed)
-        if not self._has_kernels:
-            self._ridges += self._kernels(importances, explained_share(predicted, targets))
-            self._has_kernels = True
-        return [predicted, *(ridge(targets) for ridge in self._ridges)]
+        if not self._is_informed:
+            self._is_informed = True
+            self._models += self._informed(importances, targets.shape[1], explained_share(predicted, targets))
+        return [predicted, *(model(targets) for model in self._models)]
 
-    def _kernels(self, importances: np.ndarray, explained: float) -> Iterator[Predictor]:
+    def _informed(self, importances: np.ndarray, outputs: int, explained: float) -> Iterator[Predictor]:
+        """The models that lean on the forest's ``importances``."""
         rows, width = self._columns.shape
         columns = torch.from_numpy(self._columns / np.maximum(self._columns.std(0), 0.3))
         # The forest saw every label. Among many columns, those that it chose would predict even random labels.
         if width > rows / 4 or (explained < -0.02 and width > rows / 30):
             yield radial_ridge(columns, width=1)
             return
-        yield radial_ridge(columns * torch.from_numpy(importances).float().sqrt(), width=1)
         useless = 0.8 * np.quantile(importances[importances > 0], 0.25) if importances.any() else 0
         yield radial_ridge(columns * torch.from_numpy(importances - useless).float().clamp_min(0).sqrt(), width=0.4)
+        if rows < MANY_ROWS:
+            yield radial_ridge(columns * torch.from_numpy(importances).float().sqrt(), width=1)
+        if (outputs == 1 and rows >= 200) or (rows >= MANY_ROWS and outputs <= MOST_BOOSTED_OUTPUTS):
+            yield partial(boosted, self._columns[:, np.argsort(-importances)[:MOST_BOOSTED_COLUMNS]])
 
 
-def out_of_bag(columns: np.ndarray, targets: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's prediction by the trees that were grown without it, and the importance of each column."""
+def boosted(columns: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Gradient-boosted trees, by folds."""
+    leaves = int(np.clip(np.sqrt(len(columns)) / 10, 8, 63))
+    options = {"learning_rate": 0.2, "max_iter": 50, "max_leaf_nodes": leaves, "min_samples_leaf": 10}
+    options |= {"early_stopping": False, "random_state": 0}
+    folds = KFold(5, shuffle=True, random_state=0)
+    if targets.shape[1] == 1:
+        return cross_val_predict(HistGradientBoostingRegressor(**options), columns, targets[:, 0], cv=folds)[:, None]
+    model, classes = HistGradientBoostingClassifier(l2_regularization=1, **options), targets.argmax(1)
+    predicted = np.zeros_like(targets)
+    for trained, held in folds.split(columns):
+        model.fit(columns[trained], classes[trained])
+        predicted[np.ix_(held, model.classes_)] = model.predict_proba(columns[held])[:, : len(model.classes_)]
+    return predicted
+
+
+def forest_for(
+    columns: np.ndarray, targets: np.ndarray, seed: int, *, weights: np.ndarray | None = None, oob: bool = False
+) -> RandomForestRegressor:
+    """A fitted forest. Of two classes' ``targets`` it predicts only the second, which says it all."""
     rows, outputs = targets.shape
-    binary = outputs == 2  # the second class's share says it all
     forest = RandomForestRegressor(
         TREES,
         min_samples_leaf=3,
         max_features=min(0.5, 1.5 / np.sqrt(columns.shape[1])),
         max_samples=max(2, min(int(0.6 * rows), MOST_IN_TREE, 300_000 // outputs)),
-        oob_score=True,
+        oob_score=oob,
         random_state=seed,
     )
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # a row in every tree, in a tiny table
-        forest.fit(columns, targets[:, -1] if outputs <= 2 else targets)
-    predicted = forest.oob_prediction_.reshape(rows, -1)
-    return np.hstack([1 - predicted, predicted]) if binary else predicted, forest.feature_importances_
+        return forest.fit(columns, targets[:, -1] if outputs <= 2 else targets, weights)
+
+
+def out_of_bag(columns: np.ndarray, targets: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's prediction by the trees that were grown without it, and the importance of each column."""
+    forest = forest_for(columns, targets, seed, oob=True)
+    predicted = forest.oob_prediction_.reshape(len(targets), -1)
+    if targets.shape[1] == 2:
+        predicted = np.hstack([1 - predicted, predicted])
+    return predicted, forest.feature_importances_
 
 
 def additive_model(inputs: Inputs, codes: sparse.csr_matrix) -> Predictor:

@@ -1,7 +1,7 @@
 """Trial networks that leave rows out. They choose the length of training, and show how well it will do."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,12 +12,14 @@ from torch import Tensor
 
 from pathkernel.sklearn.folds import Fold
 from pathkernel.sklearn.network import Shape, TableNetwork, evaluate
+from pathkernel.sklearn.selection import can_select, selective
 from pathkernel.sklearn.training import select, shortest_training, train
-from pathkernel.tabular.features import Inputs
+from pathkernel.tabular.features import Features, Inputs
 
 FEWEST_ROWS = 10
 MOST_STEPS = 2500  # over all folds. Longer trials are not made,
 MOST_WORK = 3e8  # nor those with more steps times parameters, which is what explaining a row costs
+BETTER = 0.99
 CLEARLY_WORSE = 1.1
 SIGNIFICANT = 3.0
 
@@ -40,12 +42,20 @@ class Validation:
     weights: Tensor
 
     @classmethod
-    def run(cls, shape: Shape, data: Inputs, folds: list[Fold], *, steps: int, seed: int) -> "Validation":
-        trials = [Trial(train(shape, data, fold.trained_on, steps=steps, seed=seed), fold) for fold in folds]
+    def run(cls, shapes: Sequence[Shape], data: Inputs, folds: list[Fold], *, steps: int, seed: int) -> "Validation":
+        """A trial for each of the ``shapes`` and its fold."""
+        trials = [
+            Trial(train(shape, data, fold.trained_on, steps=steps, seed=seed), fold)
+            for shape, fold in zip(shapes, folds, strict=True)
+        ]
         outputs = torch.cat([evaluate(trial.network, select(data, trial.fold.held_out))[0] for trial in trials])
         rows = np.concatenate([fold.held_out for fold in folds])
         weights = data["importance"][rows] if "importance" in data else torch.ones(len(rows))
         return cls(steps, trials, rows, outputs, data["labels"][rows], weights + 1e-12)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [trial.network.shape for trial in self.trials]
 
     @property
     def error(self) -> float:
@@ -88,13 +98,23 @@ class Validation:
         return bool(mine.mean() > max(CLEARLY_WORSE * theirs.mean(), theirs.mean() + SIGNIFICANT * error))
 
 
-def validate(shape: Shape, data: Inputs, folds: list[Fold], *, steps: int | None, seed: int) -> Validation:
-    """Trials of ``steps`` steps. Without it, they get four times as long for as long as that clearly helps."""
-    best = Validation.run(shape, data, folds, steps=steps or shortest_training(len(data["labels"])), seed=seed)
+def validate(
+    shape: Shape, features: Features, data: Inputs, folds: list[Fold], *, steps: int | None, seed: int
+) -> Validation:
+    """The best trials: with or without gains on the columns, and then four times as long while that clearly helps.
+
+    With ``steps``, they have that length.
+    """
+    first = steps or shortest_training(len(data["labels"]))
+    best = Validation.run([shape] * len(folds), data, folds, steps=first, seed=seed)
+    if can_select(shape, len(data["labels"])):
+        shapes = [selective(shape, features, data, fold.trained_on, seed) for fold in folds]
+        rival = Validation.run(shapes, data, folds, steps=first, seed=seed)
+        best = rival if rival.error < BETTER * best.error else best
     parameters = sum(parameter.numel() for parameter in best.trials[0].network.parameters())
     while steps is None and 4 * best.steps <= min(MOST_STEPS / len(folds), MOST_WORK / parameters):
-        longer = Validation.run(shape, data, folds, steps=4 * best.steps, seed=seed)
-        if longer.error > 0.99 * best.error:
+        longer = Validation.run(best.shapes, data, folds, steps=4 * best.steps, seed=seed)
+        if longer.error > BETTER * best.error:
             break
         best = longer
     return best
