@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from sklearn.metrics import average_precision_score, f1_score
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import pathkernel as pk
 from pathkernel.audit import passes
@@ -140,6 +141,22 @@ def test_soft_labels_are_read_from_the_loss(tmp_path):
     audit = recorded(tmp_path, network(3), cross_entropy, (inputs, soft)).audit()
     assert list(audit.label) == labels.tolist()
     assert average_precision_score(WRONG, audit.score) > 0.97
+
+
+def test_under_mixup_the_labels_are_the_datasets(tmp_path):
+    (inputs, _, labels), model = blobs(3), network(3)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    loader = DataLoader(TensorDataset(inputs, F.one_hot(labels).float()), 60, shuffle=True)
+    with pk.record(tmp_path, model, optimizer, cross_entropy) as rec:
+        for _ in range(3):
+            for batch in rec.batches(loader):
+                share = float(torch.rand(()))
+                optimizer.zero_grad()
+                rec.loss([share * part + (1 - share) * part.flip(0) for part in batch]).mean().backward()
+                optimizer.step()
+    audit = pk.load(tmp_path, model, cross_entropy).audit()
+    assert list(audit.label) == labels.tolist()
+    assert f1_score(WRONG, audit.flagged) > 0.9
 
 
 def test_ignored_examples_are_never_doubted(tmp_path):

@@ -94,7 +94,7 @@ def report_quality(facts: dict[str, Any]) -> list[Any]:
     if held_out.get("by_time"):
         which += f", the latest by {facts['time']!r}"
     if held_out.get("by_group"):
-        which += f", each with a {facts['group']!r} that training did not have"
+        which += f", whose {facts['group']!r} was new to training"
     parts: list[Any] = [f"On {held_out['rows']:,} {which}: {quality(held_out)}."]
     if "classes" in held_out:
         parts.append(class_table(held_out))

@@ -113,15 +113,26 @@ class Layout:
         total = len(self.encodings)
         chance = np.full(len(rows), float(total))
         for column in numbers_of(self.inputs).T:
-            ordered, values = np.sort(column), column[rows]
-            gap = abs(values - column[twins])
-            within = ordered.searchsorted(values + gap, "right") - ordered.searchsorted(values - gap, "left")
-            chance *= (within - own + 1) / total
-            chance[(gap > 0) & (within > 2 + NEAR_RANKS * total)] = np.inf
+            chance *= share_as_close(column, rows, twins, own)
         for column in codes_of(self.inputs, self.features, {"category"}).T:
             shares = (np.bincount(column)[column[rows]] - own + 1) / total
             chance *= np.where(column[rows] == column[twins], shares, 1)
         return np.where(self._has_content[rows] & self._has_content[twins], 0, chance)
+
+
+def share_as_close(column: np.ndarray, rows: np.ndarray, twins: np.ndarray, own: np.ndarray | int) -> np.ndarray:
+    """For each of ``rows``, the share of a column's values that are as close as its twin's, apart from its ``own``."""
+    ordered, values, total = np.sort(column), column[rows], len(column)
+    gap = abs(values - column[twins])
+    first = ordered.searchsorted(values - gap, "left")
+    within = ordered.searchsorted(values + gap, "right") - first
+    # A gap can be far finer than the spacing of the values, which only their density shows.
+    spacing = (
+        ordered[np.minimum(first + NEIGHBOURS, total - 1)] - ordered[np.maximum(first - NEIGHBOURS, 0)]
+    ) / NEIGHBOURS
+    finely = np.minimum(within, 4 * gap / (spacing + 1e-12))
+    shares = np.where(gap > 0, finely, within - own + 1) / total
+    return np.where((gap > 0) & (within > 2 + NEAR_RANKS * total), np.inf, shares)
 
 
 def linked(starts: np.ndarray, ends: np.ndarray, count: int) -> np.ndarray:

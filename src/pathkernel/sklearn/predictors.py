@@ -75,7 +75,7 @@ class LeftOutPredictor:
 
 
 class TableModels:
-    """A forest and an additive model, and then kernel machines and boosted trees on the columns that the forest found useful."""
+    """A forest, an additive model, and kernel machines and boosted trees on the columns that the forest uses."""
 
     def __init__(self, inputs: Inputs, features: Features, seed: int) -> None:
         codes = one_hot(codes_of(inputs, features, {"category", "date", "time"}), features.codes)
