@@ -18,7 +18,7 @@ from scipy.special import expit, gammaln, logit, logsumexp, ndtri, softmax
 from scipy.stats import rankdata
 
 from pathkernel.audit import verdict
-from pathkernel.audit.mixture import NEARLY_CLEAN, Posterior, Rows, sample_of
+from pathkernel.audit.mixture import NEARLY_CLEAN, NoisePosterior, Rows, sample_of
 from pathkernel.audit.verdict import Verdict
 from pathkernel.results.findings import ClassSummary, LabelSummary
 
@@ -81,7 +81,7 @@ class NoiseFit:
     ``peak`` is how sure the best candidate is of the surest examples.
     """
 
-    posterior: Posterior
+    posterior: NoisePosterior
     joint: np.ndarray
     rates: np.ndarray
     peak: float
@@ -161,7 +161,7 @@ def fit_noise(scores: np.ndarray, labels: np.ndarray) -> NoiseFit:
         sources = pattern.T.astype(np.float32)
         candidates = [partial(likelihoods, partial(beliefs, *setting), labels, sources) for setting in settings]
         most = (1 - 1 / count) * min(MOST_NOISE, 0.95 / exposure.max())
-        posterior = Posterior.fit(candidates, exposure[labels], most=most, rows=rows)
+        posterior = NoisePosterior.fit(candidates, exposure[labels], most=most, rows=rows)
         rates = posterior.share * pattern + np.diag(1 - posterior.share * exposure)
         belief = beliefs(*settings[posterior.best], slice(None))
         joint = belief * rates.T[labels]

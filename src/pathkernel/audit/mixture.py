@@ -28,7 +28,7 @@ Candidate = Callable[[Rows], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
-class Posterior:
+class NoisePosterior:
     """``weights`` (candidates, shares) add up to 1. ``exposure`` (N,) is each label's relative risk of being spoilt."""
 
     candidates: Sequence[Candidate]
@@ -37,7 +37,7 @@ class Posterior:
     exposure: np.ndarray
 
     @classmethod
-    def fit(cls, candidates: Sequence[Candidate], exposure: np.ndarray, *, most: float, rows: Rows) -> "Posterior":
+    def fit(cls, candidates: Sequence[Candidate], exposure: np.ndarray, *, most: float, rows: Rows) -> "NoisePosterior":
         """Weighs the ``candidates``, and the shares up to ``most``, by the labels in ``rows``."""
         shares = SHARES[max(most, SHARES[1]) >= SHARES]
         density = np.exp(-shares / NEARLY_CLEAN) / NEARLY_CLEAN + 1 / most

@@ -45,7 +45,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class PassResult:
     """``outputs`` has what the loss returned beside the losses, and what the model returned. Either can be None."""
 
     losses: Tensor
@@ -92,7 +92,7 @@ class Passes:
             yield piece
         self._kept = kept if room >= 0 else None
 
-    def evaluate(self, model: nn.Module, piece: Piece, *, constant: bool = False) -> Evaluation:
+    def evaluate(self, model: nn.Module, piece: Piece, *, constant: bool = False) -> PassResult:
         """With ``constant``, the loss gets `PROBE` in place of each number that the model returns."""
         returned = []
 
@@ -104,7 +104,7 @@ class Passes:
         with model.register_forward_hook(note):
             result = self._loss(model, channels_last(batch) if self._channels_last else batch)
         beside = result[1] if isinstance(result, tuple | list) and len(result) > 1 else None
-        return Evaluation(losses_of(result), (logits_in(beside), logits_in(returned[-1] if returned else None)))
+        return PassResult(losses_of(result), (logits_in(beside), logits_in(returned[-1] if returned else None)))
 
     def _plan(self, model: nn.Module, memory: int) -> None:
         """Batches stay as they are where examples depend on each other, or are not on the first axis."""

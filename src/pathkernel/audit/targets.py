@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pathkernel.audit.passes import Evaluation, Passes, as_rows
+from pathkernel.audit.passes import Passes, PassResult, as_rows
 from pathkernel.core.batches import Batch, leaf_length
 from pathkernel.report.views import LABEL_NAMES, named_leaves
 
@@ -31,7 +31,7 @@ class Labels:
         active: False where the loss ignores the example.
         classes: Each example's class, if the outputs are class scores.
         values: Each example's number, if the model predicts one.
-        source: Which of an `Evaluation`'s outputs the loss is made from.
+        source: Which of a `PassResult`'s outputs the loss is made from.
     """
 
     stated: list[Any]
@@ -123,7 +123,7 @@ def pulls_of(passes: Passes, model: nn.Module) -> Pulls | None:
     return found
 
 
-def slope_of(evaluation: Evaluation, source: int, size: int) -> Tensor | None:
+def slope_of(evaluation: PassResult, source: int, size: int) -> Tensor | None:
     outputs, losses = evaluation.outputs[source], evaluation.losses
     if outputs is None or as_rows(outputs, size) is None or not (outputs.requires_grad and losses.requires_grad):
         return None

@@ -10,7 +10,7 @@ from scipy.ndimage import gaussian_filter1d
 from scipy.special import expit, gammaln
 
 from pathkernel.audit import verdict
-from pathkernel.audit.mixture import Posterior, Rows, sample_of
+from pathkernel.audit.mixture import NoisePosterior, Rows, sample_of
 from pathkernel.audit.ridge import explained_share, radial_ridge, stacked
 from pathkernel.audit.verdict import Verdict
 from pathkernel.results.findings import LabelSummary
@@ -97,7 +97,7 @@ def resolution_of(targets: np.ndarray) -> np.ndarray:
     return np.interp(targets, common, np.gradient(common))
 
 
-def fit_values(targets: np.ndarray, predicted: np.ndarray, spread: np.ndarray) -> Posterior:
+def fit_values(targets: np.ndarray, predicted: np.ndarray, spread: np.ndarray) -> NoisePosterior:
     residuals = targets - predicted
     # Errors can be skewed, so each side of their median has its own scale.
     low, middle, high = np.quantile(residuals / spread, [0.12, 0.5, 0.88])
@@ -113,7 +113,9 @@ def fit_values(targets: np.ndarray, predicted: np.ndarray, spread: np.ndarray) -
 
     settings = [(scale, freedom, share) for scale in SPREADS for freedom in FREEDOMS for share in SWAPPED]
     candidates = [partial(likelihoods, *setting) for setting in settings]
-    return Posterior.fit(candidates, np.ones(len(targets)), most=MOST_WRONG, rows=sample_of(len(targets), MOST_FITTED))
+    return NoisePosterior.fit(
+        candidates, np.ones(len(targets)), most=MOST_WRONG, rows=sample_of(len(targets), MOST_FITTED)
+    )
 
 
 def density_astray(residuals: np.ndarray, spread: np.ndarray) -> np.ndarray:
@@ -155,7 +157,7 @@ def judge_losses(sizes: np.ndarray) -> Verdict:
         return 2 * student(above[rows], scale, freedom), wrong + 1e-3 * student(above[rows], 8 * scale, 1.0)
 
     candidates = [partial(likelihoods, scale, freedom) for scale in SPREADS for freedom in FREEDOMS[1:]]
-    posterior = Posterior.fit(candidates, np.ones(len(above)), most=0.6, rows=sample_of(len(above), MOST_FITTED))
+    posterior = NoisePosterior.fit(candidates, np.ones(len(above)), most=0.6, rows=sample_of(len(above), MOST_FITTED))
     log_odds = np.empty(len(sizes))
     log_odds[high] = np.sort(posterior.log_odds())[above.argsort().argsort()]
     log_odds[~high] = log_odds[high].min() + excess[~high]

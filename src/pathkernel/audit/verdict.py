@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit, logit
 from torch import Tensor
 
-from pathkernel.audit.mixture import NEARLY_CLEAN, Posterior, worth_checking
+from pathkernel.audit.mixture import NEARLY_CLEAN, NoisePosterior, worth_checking
 from pathkernel.audit.neighbours import contradicting
 from pathkernel.results.audit import Audit
 from pathkernel.results.findings import LabelSummary
@@ -88,12 +88,12 @@ class Verdict:
         return Audit.of(subject, columns, self.summary, method)
 
 
-def is_ambiguous(posterior: Posterior) -> bool:
+def is_ambiguous(posterior: NoisePosterior) -> bool:
     """Whether the data fits clean labels and very noisy ones alike."""
     return posterior.share_quantile(0.05) <= 2 * NEARLY_CLEAN and posterior.share_quantile(0.95) >= WIDEST_DOUBT
 
 
-def concluded(posterior: Posterior, log_odds: np.ndarray, suggested: np.ndarray, summary: LabelSummary) -> Verdict:
+def concluded(posterior: NoisePosterior, log_odds: np.ndarray, suggested: np.ndarray, summary: LabelSummary) -> Verdict:
     probabilities = expit(log_odds)
     summary = summary.counted(float(probabilities.sum()), posterior.count_range(log_odds))
     return Verdict(log_odds, worth_checking(probabilities), suggested, summary)

@@ -89,7 +89,7 @@ def results_of(data: Dataset, found: Verdict, flaws: Flaws) -> dict[str, list[An
     names, labels = data.rows.names, np.asarray(data.rows.labels)
     suggested = found.suggested.tolist()
     if data.task == Task.REGRESSION:
-        suggested = rounded(suggested, 100 * labels.std())
+        suggested = written_like(labels, suggested)
     issues = flaws.by_row()
     return {
         "row": names,
@@ -100,6 +100,17 @@ def results_of(data: Dataset, found: Verdict, flaws: Flaws) -> dict[str, list[An
         "probability": [""] * len(names) if found.summary.cannot_judge else rounded(found.probabilities, 100),
         "issue": ["; ".join(issues.get(name, ())) for name in names],
     }
+
+
+def written_like(labels: np.ndarray, values: list[float]) -> list[float]:
+    """``values`` with as many decimals as the ``labels`` have, since a suggestion may take a label's place.
+
+    >>> written_like(np.array([1.5, 20.0]), [3.14159])
+    [3.1]
+    """
+    values = rounded(values, 100 * labels.std())
+    decimals = next((count for count in range(7) if np.allclose(labels, labels.round(count), rtol=1e-12, atol=0)), None)
+    return values if decimals is None else [round(value, decimals) for value in values]
 
 
 def most_doubtful(ranked: dict[str, list[Any]], order: np.ndarray, show: Viewer) -> Any:

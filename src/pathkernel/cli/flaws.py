@@ -14,6 +14,7 @@ from pathkernel.report.words import count
 from pathkernel.results.findings import listing
 from pathkernel.sklearn import flaws
 from pathkernel.sklearn.copies import Layout
+from pathkernel.tabular.cells import place_of
 from pathkernel.tabular.dataset import Dataset
 from pathkernel.tabular.tables import as_table
 
@@ -85,36 +86,36 @@ class Flaws:
             ("Outliers", "outlier", self.outliers),
         ):
             if oddities:
-                named = listing([f"{each.row} ({each.reason})" for each in oddities], NAMED)
+                named = listing([f"{place_of(each.row)} ({each.reason})" for each in oddities], NAMED)
                 groups = [[each.row] for each in oddities]
                 found.append(Finding(title, f"{count(len(oddities), noun)}: {named}.", groups, noun))
         return found
 
 
 def duplicate_findings(duplicates: list[Copies]) -> Iterator[Finding]:
-    for conflicting in (True, False):
-        groups = [group for group in duplicates if group.conflicting == conflicting]
-        if not groups:
-            continue
-        rows = [group.rows for group in groups]
-        near = sum(not group.exact for group in groups)
-        kind = (
-            "duplicates" if not near else "near-duplicates" if near == len(groups) else "duplicates and near-duplicates"
-        )
-        named = "; ".join(listing(list(map(str, group)), 3) for group in rows[:3]) + ("; …" if rows[3:] else ".")
-        size = f"{count(len(groups), 'group')} of {kind}, with {sum(map(len, rows)):,} examples in all,"
-        if conflicting:
-            yield Finding(
-                "Duplicates with conflicting labels", f"{size} whose labels conflict: {named}", rows, "conflict"
-            )
-        else:
-            yield Finding("Duplicates", f"{size} whose labels agree: {named}", rows, "duplicate")
+    conflicting = [group for group in duplicates if group.conflicting]
+    agreeing = [group for group in duplicates if not group.conflicting]
+    if conflicting:
+        text = in_a_sentence(conflicting, "conflict")
+        yield Finding("Duplicates with conflicting labels", text, [group.rows for group in conflicting], "conflict")
+    if agreeing:
+        yield Finding("Duplicates", in_a_sentence(agreeing, "agree"), [group.rows for group in agreeing], "duplicate")
+
+
+def in_a_sentence(groups: list[Copies], verb: str) -> str:
+    kinds = sorted({"duplicates" if group.exact else "near-duplicates" for group in groups})
+    size = sum(len(group.rows) for group in groups)
+    example = " and ".join(map(place_of, groups[0].rows[:2]))
+    return (
+        f"{size:,} examples form {count(len(groups), 'group')} of {' and '.join(kinds)} whose labels {verb}, "
+        f"such as {example}."
+    )
 
 
 def leak_finding(leaks: list[Leak]) -> Finding:
     if not leaks:
         return Finding("No leak", "No test example is a copy of a training example.")
-    named = listing([str(leak.test_row) for leak in leaks], NAMED)
+    named = listing([place_of(leak.test_row) for leak in leaks], NAMED)
     text = (
         f"{count(len(leaks), 'test example')} leaked from the training data, so the test is too easy: {named}. "
         "Remove them from one of the two."

@@ -14,13 +14,13 @@ from pathkernel.core.errors import PathKernelError
 from pathkernel.report import Doubts, Render, write_audit
 from pathkernel.report.views import label_text
 from pathkernel.results.findings import LabelSummary
-from pathkernel.results.saving import Result
+from pathkernel.results.saving import Saveable
 from pathkernel.results.subject import Subject
 
 COLUMNS = ("label", "suggested", "score", "flagged", "evidence", "probability")
 
 
-class Audit(Result, pd.DataFrame, saved_as="audit"):
+class Audit(Saveable, pd.DataFrame, saved_as="audit"):
     """A DataFrame with a row for each training example, indexed by id, that says how doubtful its label is.
 
     | Column | Holds |

@@ -134,6 +134,3 @@ def _digest(tensors: dict[str, Tensor]) -> str:
     for key in sorted(tensors):
         digest.update(tensors[key].numpy().data)
     return digest.hexdigest()
-
-
-Result = Saveable

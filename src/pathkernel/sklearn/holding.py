@@ -21,7 +21,7 @@ NAMES_SOMETHING = re.compile(r"(?i:(^|[\W_])(id|uuid)([\W_]|$))|[a-z]I[dD]$")
 
 
 @dataclass(frozen=True)
-class Drift:
+class LateTrial:
     """A trial on the latest rows that did clearly worse. ``by`` is the column of dates, or None for the rows' order."""
 
     validation: Validation
@@ -73,7 +73,7 @@ class Holding:
             "repeated_ids": [] if self.grouped else self._repeated_ids(),
         }
 
-    def drift(self, validation: Validation, shape: Shape, seed: int) -> Drift | None:
+    def drift(self, validation: Validation, shape: Shape, seed: int) -> LateTrial | None:
         """Tries the latest rows by the first column of dates, or else the last rows of the table."""
         if self.times is not None or len(self.table) < FEWEST_FOR_DRIFT:
             return None
@@ -85,7 +85,7 @@ class Holding:
         if fold is None or len(fold.trained_on) < len(self.table) / 2:
             return None
         latest = Validation.run([shape], self.layout.inputs, [fold], steps=validation.steps, seed=seed)
-        return Drift(latest, by) if latest.is_worse_than(validation) else None
+        return LateTrial(latest, by) if latest.is_worse_than(validation) else None
 
     def _repeated_ids(self) -> list[str]:
         """Columns such as patient_id, whose values recur."""
