@@ -76,6 +76,7 @@ def test_a_column_that_gives_the_answer_away_is_named(tmp_path, task):
     facts, _ = audited(table, tmp_path)
     assert facts["giveaways"] == ["status"]
     assert facts["flagged"] == 0
+    assert "'status'" in facts["labels"]["cannot_judge"]
 
 
 def test_texts_that_differ_in_case_or_by_a_word_are_near_duplicates(tmp_path):

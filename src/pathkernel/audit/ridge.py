@@ -14,6 +14,8 @@ from torch import Tensor
 
 PENALTIES = torch.logspace(-4, 1.5, 12, dtype=torch.float64)
 """To choose from, as multiples of the mean eigenvalue of the features' scatter matrix."""
+MOST_COMPARED = 32
+"""Targets by which the penalty is chosen."""
 LANDMARKS = 400
 BLOCK = 5000
 """Examples whose features are formed at once."""
@@ -55,7 +57,8 @@ class LeftOutRidge:
         stride = len(self._blocks)
         sample = self._rotated(self._lifted(0) if stride == 1 else self._lift(self._sample))
         shrinkages = 1 / (self._values + PENALTIES.to(self._dtype)[:, None] * self._values.mean() + 1e-12)
-        errors = self._residuals(sample, centred[::stride], moments, shrinkages).square().sum((1, 2))
+        some = slice(None, None, 1 + targets.shape[1] // MOST_COMPARED)
+        errors = self._residuals(sample, centred[::stride, some], moments[:, some], shrinkages).square().sum((1, 2))
         best = shrinkages[errors.argmin(), None]
         residuals = []
         for number, part in enumerate(parts):

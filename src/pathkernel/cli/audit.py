@@ -45,6 +45,9 @@ def audit(path: Path, out: Path, training: Training, style: Style, *, test: Path
         layout = Layout(features(columns), features)
         found = judge_rows(layout, labels, seed)
         flaws = find_flaws(data, layout, tested)
+        if flaws.giveaways and not found.flagged.any():
+            reason = f"{flaws.giveaways[0]!r} follows them so closely that it would hide the wrong ones"
+            found = dataclasses.replace(found, summary=found.summary.unjudged(reason))
 
         results = results_of(data, found, flaws)
         order = np.argsort(-found.log_odds, kind="stable")
@@ -114,11 +117,13 @@ def written_like(labels: np.ndarray, values: list[float]) -> list[float]:
 
 
 def most_doubtful(ranked: dict[str, list[Any]], order: np.ndarray, show: Viewer) -> Any:
+    """A file is shown by its path, which is too long for the first column."""
     listed = []
     for place, row in enumerate(order[:LISTED]):
-        label, suggested = (as_text(ranked[name][place]) for name in ("label", "suggested"))
-        chance = min(ranked["probability"][place], 0.99)
-        flagged = "yes" if ranked["flagged"][place] else "no"
-        example = in_words(show(row)) or ranked["row"][place]
-        listed.append([ranked["row"][place], label, suggested, f"{chance:.0%}", flagged, example])
-    return table(["row", "label", "suggested", "wrong", "flagged", "example"], listed)
+        name, words, chance = ranked["row"][place], in_words(show(row)), ranked["probability"][place]
+        label, suggested = (as_text(ranked[column][place]) for column in ("label", "suggested"))
+        percent = "over 99%" if chance > 0.99 else f"{chance:.0%}"
+        judged = [label, suggested, percent, "yes" if ranked["flagged"][place] else "no"]
+        listed.append([*judged, f"{name} {words}"] if isinstance(name, str) else [name, *judged, words])
+    header = ["label", "suggested", "wrong", "flagged"]
+    return table([*header, "file"] if isinstance(ranked["row"][0], str) else ["row", *header, "example"], listed)

@@ -117,8 +117,8 @@ def leak_finding(leaks: list[Leak]) -> Finding:
         return Finding("No leak", "No test example is a copy of a training example.")
     named = listing([place_of(leak.test_row) for leak in leaks], NAMED)
     text = (
-        f"{count(len(leaks), 'test example')} leaked from the training data, so the test is too easy: {named}. "
-        "Remove them from one of the two."
+        f"{count(len(leaks), 'test example')} leaked from the training data, so the test is too easy. "
+        f"In the test data: {named}. Remove them from one of the two."
     )
     pairs = [[leak.test_row, listing(list(map(str, leak.rows)), NAMED)] for leak in leaks[:MOST_TABULATED]]
     groups = [list(rows) for rows in dict.fromkeys(tuple(leak.rows) for leak in leaks)]

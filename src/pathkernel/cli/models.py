@@ -15,6 +15,7 @@ import pandas as pd
 from pathkernel.cli.options import Task, Training
 from pathkernel.cli.terminal import table
 from pathkernel.core.errors import FormatError
+from pathkernel.report.words import number
 from pathkernel.results.findings import listing
 from pathkernel.sklearn import PathKernelClassifier, PathKernelRegressor
 from pathkernel.sklearn.storage import reading
@@ -103,12 +104,10 @@ def report_quality(facts: dict[str, Any]) -> list[Any]:
 
 def quality(held_out: dict[str, Any]) -> str:
     if "accuracy" in held_out:
-        template = (
-            "accuracy {accuracy:.1%} (the commonest class alone: {baseline_accuracy:.1%}), log loss {log_loss:.3g}"
-        )
-    else:
-        template = "RMSE {rmse:.4g} (the mean alone: {baseline_rmse:.4g}), R² {r2:.3f}"
-    return template.format(**held_out)
+        accuracy = f"{held_out['accuracy']:.1%} (the commonest class alone: {held_out['baseline_accuracy']:.1%})"
+        return f"accuracy {accuracy}, log loss {held_out['log_loss']:.3g}"
+    error, baseline = number(held_out["rmse"], 4), number(held_out["baseline_rmse"], 4)
+    return f"RMSE {error} (the mean alone: {baseline}), R² {held_out['r2']:.3f}"
 
 
 def class_table(held_out: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from pathkernel.cli.models import Estimator, Saved
 from pathkernel.cli.outputs import csv_text, rounded, write_csv
 from pathkernel.cli.terminal import Result, table
 from pathkernel.core.errors import PathKernelError
+from pathkernel.report.words import number
 from pathkernel.sklearn import PathKernelClassifier
 from pathkernel.sklearn.base import Encoded
 from pathkernel.tabular.style import Style
@@ -47,7 +48,7 @@ def checked(results: dict[str, list[Any]], labels: np.ndarray | None) -> tuple[d
         return {"accuracy": accuracy}, [f"{start} accuracy {accuracy:.1%}."]
     rmse = float(np.sqrt(np.mean((predicted - labels) ** 2)))
     inside = (np.array(results["low_90"])[known] <= labels) & (labels <= np.array(results["high_90"])[known])
-    sentence = f"{start} RMSE {rmse:.4g}, and {inside.mean():.1%} lie inside their 90% intervals."
+    sentence = f"{start} RMSE {number(rmse, 4)}, and {inside.mean():.1%} lie inside their 90% intervals."
     return {"rmse": rmse, "coverage_90": float(inside.mean())}, [sentence]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from pathkernel.report import Finding
-from pathkernel.report.words import count
+from pathkernel.report.words import count, number
 
 NAMED_CLASSES = 5
 
@@ -66,8 +66,8 @@ class LabelSummary:
         return dataclasses.replace(self, expected=expected, interval=interval)
 
     def unjudged(self, reason: str) -> Self:
-        classes = [dataclasses.replace(each, judged=False) for each in self.classes]
-        return dataclasses.replace(self, cannot_judge=reason, classes=classes)
+        classes = [dataclasses.replace(each, judged=False, expected=None) for each in self.classes]
+        return dataclasses.replace(self, cannot_judge=reason, expected=None, interval=None, classes=classes)
 
     def named(self, names: list[Any]) -> Self:
         """With ``names`` in place of the classes' labels."""
@@ -92,7 +92,7 @@ class LabelSummary:
         if self.r2 is not None:
             return [
                 f"Predictions from the other examples explain {max(self.r2, 0):.0%} of the labels' variance, "
-                f"and are typically off by {self.typical_error:.3g}."
+                f"and are typically off by {number(self.typical_error or 0)}."
             ]
         if self.accuracy is None:
             return []
@@ -114,7 +114,7 @@ class LabelSummary:
 
     def class_table(self) -> list[list[str]]:
         """A header, and a row for each class, with the least predictable first."""
-        rows = [["class", "examples", "predicted", "expected wrong"]]
+        rows = [["class", "examples", "label predicted", "expected wrong"]]
         for each in sorted(self.classes, key=lambda each: each.recall):
             expected = "cannot judge" if each.expected is None else f"{each.expected:,.0f}"
             rows.append([str(each.label), f"{each.examples:,}", f"{each.recall:.0%}", expected])

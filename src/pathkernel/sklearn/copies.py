@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 from pathkernel.audit.neighbours import LEAF, neighbourhoods
 from pathkernel.sklearn.geometry import codes_of, numbers_of, points_of, row_count
@@ -58,8 +58,8 @@ class Layout:
     def encodings(self) -> np.ndarray:
         """A number for each row, which those with the same encoding share."""
         parts = [value.numpy() for name, value in self.inputs.items() if name not in ("labels", "row", "importance")]
-        raw = np.hstack([np.ascontiguousarray(part).view(np.uint8) for part in parts])
-        return pd.factorize(pd.Series([row.tobytes() for row in raw], dtype=object))[0]
+        digests = [[xxh3_64_intdigest(row) for row in np.ascontiguousarray(part)] for part in parts]
+        return np.unique(np.array(digests, np.uint64).T, axis=0, return_inverse=True)[1].ravel()
 
     @cached_property
     def _firsts(self) -> np.ndarray:
