@@ -111,6 +111,7 @@ def test_wrappers_and_losses_are_recognised():
 def private_names_of_torch():
     owners = torch.Tensor, nn.Linear(1, 1), DataLoader([0]), torch.optim.SGD([torch.zeros(1)])
     names = {name for owner in owners for name in dir(owner)} | {"_orig_mod", "_input_metadata"}
+    names.remove("_indices")  # a Hugging Face dataset has one too
     return {name for name in names if name.startswith("_") and not name.endswith("__")}
 
 

@@ -12,8 +12,10 @@ from pathkernel.core.torch_private import MissingInTorch, Node, operation, outpu
 from pathkernel.gradients.checks import plain_autograd
 from pathkernel.gradients.graph import GraphSummary, summarize
 
-_SELECTIONS = ("index", "masked", "take", "put", "pack_padded", "gather", "scatter", "sort", "topk", "roll")
-_SELECTIONS += ("embedding", "sparse", "segment", "mm")
+_SELECTIONS = (
+    *("index", "masked", "take", "put", "pack_padded", "gather", "scatter", "sort", "topk", "roll"),
+    *("embedding", "sparse", "segment", "mm"),
+)
 _CUTS = {"select": ("index",), "slice": ("start", "end"), "split_with_sizes": ("split_sizes",)}
 
 
