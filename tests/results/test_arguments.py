@@ -40,11 +40,12 @@ def test_rows_of_a_results_table_stand_for_their_examples(asked):
         torch.arange(11) > 8,
         (torch.arange(11) > 8).float(),
         {3: False, 4: True},
+        torch.arange(11.0).topk(3),
         pd.DataFrame({0: [3, 4]}),
         pd.DataFrame({"score": 1.0}, index=pd.RangeIndex(11, name="id")),
         pd.Series([2, 2], index=pd.Index([3, 4], name="id")),
     ],
-    ids=["mask", "labels", "booleans", "floats", "mapping", "frame", "whole table", "labels by id"],
+    ids=["mask", "labels", "booleans", "floats", "mapping", "topk", "frame", "whole table", "labels by id"],
 )
 def test_what_is_not_clearly_ids_is_refused(drop, asked):
     for question in (asked[1].retrain, asked[1].weights):
@@ -57,7 +58,13 @@ def test_reweighting_is_plain_training_with_those_weights(asked):
     weights = torch.ones(11).double()
     weights[[1, 4, 6]] = torch.tensor([0, 2, 0.5]).double()
     assert_same_state(run.retrain([1], reweight={4: 2, 6: 0.5}), job.train(weights))
-    for options, message in (({4: torch.nan}, "NaN"), ([4], "mapping"), ({1: 2}, "both"), ({99: 2}, "99")):
+    for options, message in (
+        ({4: torch.nan}, "NaN"),
+        ([4], "mapping"),
+        ({1: 2}, "both"),
+        ({99: 2}, "99"),
+        ({4: "a"}, "number"),
+    ):
         with pytest.raises(pk.PathKernelError, match=message):
             run.retrain([1], reweight=options)
 

@@ -124,8 +124,8 @@ def test_relabelling_is_plain_training_on_the_corrected_labels(tmp_path):
     run, labels = job.record(tmp_path), job.data[1]
     labels[[2, 9]] = (labels[[2, 9]] + 1) % 3
     assert_same_state(run.retrain(relabel={2: labels[2], 9: int(labels[9])}), job.train())
-    for options, message in [({2: "cat"}, "not a label"), ({2: 0.5}, "not a label"), ({2: [0, 1, 0]}, "not a label")]:
-        with pytest.raises(pk.PathKernelError, match=message):
-            run.retrain(relabel=options)
+    for label in ("cat", 0.5, [0, 1, 0], 7):
+        with pytest.raises(pk.PathKernelError, match=r"not a label|fails on a new label"):
+            run.retrain(relabel={2: label})
     with pytest.raises(pk.PathKernelError, match="label_key"):
         run.retrain(relabel={2: 0}, label_key=2)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, TensorDataset
 
 import pathkernel as pk
 from tests.loops import full_batch
@@ -66,8 +66,11 @@ def test_a_loader_gives_what_its_batches_give(tmp_path):
         torch.testing.assert_close(torch.tensor(found.to_frame().to_numpy()), expected)
     shown = found.report(tmp_path / "page.html", queries=[4], render=lambda example: f"{example[0].sum():.6f}")
     assert f"{batches[2][0][1].sum():.6f}" in shown.read_text()
-    with pytest.raises(pk.PathKernelError, match="shuffle=False"):
-        run.explain(DataLoader(TensorDataset(*batches[2]), 2, shuffle=True))
+    data = TensorDataset(*batches[2])
+    spread, batched = DistributedSampler(data, 1, 0), BatchSampler(RandomSampler(data), 2, drop_last=False)
+    for options in ({"shuffle": True}, {"sampler": spread}, {"batch_sampler": batched}):
+        with pytest.raises(pk.PathKernelError, match="shuffle=False"):
+            run.explain(DataLoader(data, **options))
 
 
 class LargestBatch(TorchFunctionMode):

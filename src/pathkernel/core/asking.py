@@ -1,13 +1,22 @@
 """Turns what a user passes as queries into ``Queries``, and finds out how they may be computed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from pathkernel.core import randomness
 from pathkernel.core.batches import (
@@ -45,7 +54,13 @@ def ask_mean(asked: AskedModel, queries: Any, output: Output | None, memory: int
 
 
 def check_ordered(queries: Any) -> None:
-    if isinstance(getattr(queries, "sampler", None), RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
+    """Refuses a loader that goes through its dataset in an order that the user has not written down."""
+    if not isinstance(queries, DataLoader) or isinstance(queries.dataset, IterableDataset):
+        return
+    sampler = getattr(queries.batch_sampler, "sampler", queries.batch_sampler or queries.sampler)
+    if isinstance(sampler, SequentialSampler | Sequence):
+        return
+    if isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler) or not _rises(sampler):
         raise PathKernelError(
             "The loader of the queries shuffles, so no row of the result could be traced to its query. "
             "Pass one with shuffle=False."
@@ -93,6 +108,12 @@ def gains_from_channels_last(compute: Callable[[Batch], Tensor], sample: Batch, 
     except Exception:  # the plain layout is taken then
         return False
     return agree(expected, found)
+
+
+def _rises(sampler: Iterable[Any]) -> bool:
+    with randomness.undisturbed():
+        order = [index for drawn in sampler for index in np.ravel(drawn)]
+    return order == sorted(order)
 
 
 def _in_any_order(asked: AskedModel, queries: Any, output: Output | None, memory: int) -> Queries:

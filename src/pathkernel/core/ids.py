@@ -17,7 +17,8 @@ def as_ids(ids: Any) -> list[Id]:
     if isinstance(values, Iterable) and not isinstance(values, str) and not iterates_over_keys:
         values = list(values)
         if (kinds := set(map(type, values))) not in _ID_KINDS:
-            values = [value.item() if hasattr(value, "item") else value for value in values]
+            values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+            values = [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]
             kinds = set(map(type, values))
         if kinds in _ID_KINDS:
             return values

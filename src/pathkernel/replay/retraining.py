@@ -63,7 +63,11 @@ def by_id(values: Any, name: str) -> dict[Id, Any]:
 
 def checked_weights(drop: list[Id], reweight: Any) -> dict[Id, float]:
     """The factor for each example's loss that is not 1."""
-    weights = {id_: float(factor) for id_, factor in by_id(reweight, "reweight").items()}
+    factors = by_id(reweight, "reweight")
+    try:
+        weights = {id_: float(factor) for id_, factor in factors.items()}
+    except (TypeError, ValueError, RuntimeError):
+        raise PathKernelError("A factor in `reweight` is not a number. Give one number for each id.") from None
     if not all(map(math.isfinite, weights.values())):
         raise PathKernelError("A factor in `reweight` is NaN or infinite. Give finite numbers.")
     if both := weights.keys() & drop:
@@ -94,7 +98,12 @@ def retrain(
     replica.seek(start)
     advance(replica.position)
     while replica.position < recording.steps:
-        replica.play(observer, check=False)
+        try:
+            replica.play(observer, check=False)
+        except (IndexError, RuntimeError) as error:
+            if not relabelling.labels:
+                raise
+            raise PathKernelError(f"The loss fails on a new label ({error}). Give labels that it takes.") from error
         advance()
     if not all(parameter.isfinite().all() for parameter in replica.trained.values()):
         raise PathKernelError(
