@@ -61,6 +61,9 @@ CASES = {
         ACCUMULATED | {"activation_checkpointing": True},
         LANGUAGE,
     ),
+    "regression": (partial(tiny.bert, num_labels=1), tiny.classified(label=float), {}, {}),
+    "several labels": (partial(tiny.bert, num_labels=3), tiny.classified(label=lambda n: [1.0, n, 1 - n]), {}, {}),
+    "half-precision classifier": (lambda: tiny.bert().bfloat16(), CLASSIFIED, {}, {}),
     "bfloat16": (tiny.gpt2, WRITTEN, {"bf16": True}, LANGUAGE),
     "t5": (
         tiny.t5,
@@ -87,8 +90,6 @@ CASES = {
 }
 # Their losses are the same sums in another order.
 ROUNDED_CASES = {
-    "regression": (partial(tiny.bert, num_labels=1), tiny.classified(label=float), {}, {}),
-    "several labels": (partial(tiny.bert, num_labels=3), tiny.classified(label=lambda n: [1.0, n, 1 - n]), {}, {}),
     "smoothed classification": (tiny.bert, CLASSIFIED, ACCUMULATED | {"label_smoothing_factor": 0.2}, {}),
     "smoothed gpt2": (tiny.gpt2, WRITTEN, ACCUMULATED | {"label_smoothing_factor": 0.2}, LANGUAGE),
 }
@@ -119,7 +120,7 @@ def test_training_is_the_stock_trainers_and_its_parts_add_up(tmp_path, name):
     assert (run.ids, run.steps, run.complete) == (list(range(14)), stock.state.global_step, True)
     torch.testing.assert_close(weights(run.model()), weights(ours.model), rtol=0, atol=0)
     why = run.explain(ours.data_collator(data[:2]))
-    assert why.relative_residual.max() < (0.01 if name == "bfloat16" else 1e-5)
+    assert why.relative_residual.max() < {"bfloat16": 0.01, "half-precision classifier": 0.1}.get(name, 1e-5)
 
 
 def test_ids_are_rows_of_the_dataset_with_workers_too(tmp_path):

@@ -37,6 +37,12 @@ def tokenizer(*, markers, **options):
 
 
 MARKED, PLAIN = tokenizer(markers=True), tokenizer(markers=False)
+CHATTING = tokenizer(markers=False, eos_token="[SEP]")
+CHATTING.chat_template = (
+    "{% for message in messages %}[CLS]{{ message.role[0] }}: {{ message.content }}[SEP]{% endfor %}"
+    "{% if add_generation_prompt %}[CLS]a:{% endif %}"
+)
+ROOMY = {"max_position_embeddings": 256, "initializer_range": 0.3}
 _IDS = {"vocab_size": len(PLAIN), "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
 _SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 24} | _IDS
 _NAMES = {"id2label": {0: "negative", 1: "positive"}}
@@ -52,12 +58,12 @@ def gpt2():
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**_SIZES))
 
 
-def llama():
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(intermediate_size=16, **_SIZES))
+def llama(**settings):
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(intermediate_size=16, **_SIZES | settings))
 
 
-def t5():
-    config = transformers.T5Config(d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, **_IDS)
+def t5(**settings):
+    config = transformers.T5Config(d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, **_IDS | settings)
     config.decoder_start_token_id = 0
     return transformers.T5ForConditionalGeneration(config)
 
@@ -75,10 +81,10 @@ def language_collator(tokenizer=PLAIN):
     return transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
 
 
-def arguments(folder, **settings):
+def arguments(folder, kind=transformers.TrainingArguments, **settings):
     defaults = {"per_device_train_batch_size": 4, "num_train_epochs": 2, "learning_rate": 0.01, "weight_decay": 0.1}
     defaults |= {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "dataloader_pin_memory": False}
-    return transformers.TrainingArguments(str(folder), **defaults | settings)
+    return kind(str(folder), **defaults | settings)
 
 
 def trainer(kind, folder, build, data, settings=None, **options):

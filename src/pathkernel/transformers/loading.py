@@ -21,7 +21,12 @@ from pathkernel.transformers.precision import without_autocast
 from pathkernel.transformers.run import TextRun
 from pathkernel.transformers.trainer_loss import PROGRESS, TrainerLoss, model_loss, trained_module
 
-_STORED_LOSSES: dict[str, Loss] = {"head": heads.loss, "fused": trl.fused_loss, "model": model_loss}
+_STORED_LOSSES: dict[str, Loss] = {
+    "head": heads.loss,
+    "fused": trl.patching_fused_loss,
+    "model": model_loss,
+    "reduced head": model_loss,
+}
 
 
 def load(
@@ -80,8 +85,6 @@ def load(
         twin = metadata.build().to(device or _training_device(recording))
     else:
         twin = without_autocast(model).to(device)
-    if metadata.objective == "fused":
-        trl.add_fused_head(twin)
     try:
         replica = open_replica(
             folder, twin, loss, regularizer=None, data=None, steps=steps, optimizer=_optimizers_of(trainer)

@@ -57,9 +57,9 @@ def objective_for(call: LossCall, own_loss: Loss | None) -> Objective:
     if compute_loss is not transformers.Trainer.compute_loss or trainer.compute_loss_func is not None:
         return TrainerObjective(trainer)
     head = HeadObjective.if_usual(call)
-    if head is not None:
-        return head
-    return TrainerObjective(trainer) if trainer.label_smoother else ModelObjective()
+    if head is None:
+        return TrainerObjective(trainer) if trainer.label_smoother else ModelObjective()
+    return head if head.is_exact else ReducedHeadObjective()
 
 
 class OwnObjective(Objective):
@@ -104,6 +104,12 @@ class ModelObjective(Objective):
         return call.scaled(losses_of(recorded(batch)))
 
 
+class ReducedHeadObjective(ModelObjective):
+    """A head's usual loss, where its terms would round otherwise if they were added up apart."""
+
+    kind = "reduced head"
+
+
 class FusedObjective(Objective):
     """SFTTrainer's usual loss. The trainer still reduces it, and logs its metrics."""
 
@@ -135,6 +141,7 @@ class HeadObjective(Objective):
     loss = staticmethod(heads.checked_loss)
     smoothing: dict[str, float]
     divides_by_items: bool  # some heads divide by the labels in all accumulated batches, and some by those in one
+    is_exact: bool  # whether the model's own loss would train no more closely to the stock Trainer
 
     @staticmethod
     def if_usual(call: LossCall) -> "HeadObjective | None":
@@ -161,8 +168,10 @@ class HeadObjective(Objective):
             model.config.problem_type = twin.config.problem_type
         # A causal head widens its logits, so a router's small term shows in bfloat16 too.
         precision = stock.dtype if task == "causal" and not smoothing else logits.dtype
+        is_cross_entropy = logits.ndim > 2 or heads.problem(twin.config, inputs["labels"]) == heads.SINGLE_LABEL
+        is_exact = bool(smoothing) or (is_cross_entropy and (logits.ndim > 2 or logits.dtype.itemsize > 2))
         for divides_by_items in (False,) if call.items is None else (True, False):
-            objective = HeadObjective(smoothing, divides_by_items)
+            objective = HeadObjective(smoothing, divides_by_items, is_exact)
             if heads.agree(objective._reduced(losses, call), stock, precision):
                 return objective
         return None

@@ -5,7 +5,6 @@ A recording therefore calls the loss under autocast, and the loss moves that mod
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -14,19 +13,7 @@ from torch import nn
 
 from pathkernel.core.calling import device_of
 from pathkernel.core.models import copy_model, unwrap
-
-
-@contextmanager
-def wrapped_forward(model: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Inside the block, calling the model calls ``wrapper(forward, ...)``."""
-    earlier = vars(model).get("forward")
-    vars(model)["forward"] = update_wrapper(partial(wrapper, model.forward), model.forward)
-    try:
-        yield
-    finally:
-        del vars(model)["forward"]
-        if earlier is not None:
-            vars(model)["forward"] = earlier
+from pathkernel.transformers.wrapping import wrapped_forward
 
 
 @contextmanager

@@ -128,7 +128,7 @@ class TextRun(Run):
         return QueryEncoder(
             example=self.example(self.ids[0]),
             loss=self._replica.loss,
-            has_head_loss=self._metadata.objective in ("head", "fused"),
+            has_head_loss=self._metadata.objective in ("head", "reduced head", "fused"),
             task=self._metadata.task,
             text=self._text,
             pad=getattr(config, "pad_token_id", None) or 0,

@@ -13,8 +13,8 @@ from pathkernel.core.calling import device_of, results_of
 from pathkernel.core.models import unwrap
 from pathkernel.transformers import private, trl
 from pathkernel.transformers.layouts import STACKED, unfold
-from pathkernel.transformers.precision import autocast_inside, wrapped_forward
-from pathkernel.transformers.wrapping import own_method, unwrap_methods
+from pathkernel.transformers.precision import autocast_inside
+from pathkernel.transformers.wrapping import own_method, unwrap_methods, wrapped_forward
 
 ITEMS = "num_items_in_batch"
 PROGRESS = "trainer_state"  # travels in the training batches, since a loss may follow a schedule

@@ -14,6 +14,7 @@ from pathkernel.replay.attention import needs_second_derivative
 from pathkernel.transformers import losses as heads
 from pathkernel.transformers import private
 from pathkernel.transformers.layouts import IGNORED, by_example, unfold
+from pathkernel.transformers.wrapping import forward_restored
 
 FUSED_OPTIONS = {"use_cache": False, "fused_lm_head": True}
 
@@ -37,17 +38,6 @@ def has_fused_loss(trainer: Any, compute_loss: Any) -> bool:
     return trainer.args.loss_type == "nll" and not is_altered
 
 
-def add_fused_head(model: nn.Module) -> None:
-    """Patches ``forward`` as SFTTrainer does."""
-    try:
-        from trl.trainer import add_fused_lm_head  # type: ignore[attr-defined]
-    except ImportError as error:
-        raise PathKernelError(
-            "This run was trained with TRL's fused head, and replays with it. Install trl."
-        ) from error
-    add_fused_lm_head(heads.base_of(model))
-
-
 def must_form_logits(model: nn.Module) -> bool:
     """The fused head has no second derivative, and hides its layer. It is kept for what must round as training did."""
     return needs_second_derivative() or not model.training
@@ -61,6 +51,18 @@ def fused_loss(model: nn.Module, batch: Mapping[str, Any]) -> Any:
     log_probabilities = model(**inputs | FUSED_OPTIONS).log_probs
     losses = F.pad(-log_probabilities, (1, 0))
     return by_example(heads.padding_last(losses, inputs), batch)
+
+
+def patching_fused_loss(model: nn.Module, batch: Mapping[str, Any]) -> Any:
+    """``fused_loss`` for a model that SFTTrainer has not patched. Users get it back without the patch."""
+    try:
+        from trl.trainer import add_fused_lm_head
+    except ImportError as error:
+        raise PathKernelError("This run replays with the fused head that TRL trained it with. Install trl.") from error
+    base = heads.base_of(model)
+    with forward_restored(base):
+        add_fused_lm_head(base)
+        return fused_loss(model, batch)
 
 
 def unfused(forward: Callable[..., Any], *args: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:

@@ -1,10 +1,14 @@
-"""Wraps the methods of one trainer, outside all overrides of its class."""
+"""Wraps the methods of one trainer or model, outside all overrides of its class."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any
+
+from torch import nn
 
 
 @dataclass(frozen=True)
@@ -42,3 +46,22 @@ def unwrap_methods(stand_in: Any) -> None:
         if isinstance(method, MethodType) and type(method.__self__) is type(stand_in):
             method = MethodType(method.__func__, stand_in)
         vars(stand_in)[name] = method
+
+
+@contextmanager
+def wrapped_forward(model: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, calling the model calls ``wrapper(forward, ...)``."""
+    with forward_restored(model):
+        model.forward = update_wrapper(partial(wrapper, model.forward), model.forward)
+        yield
+
+
+@contextmanager
+def forward_restored(model: nn.Module) -> Iterator[None]:
+    earlier = vars(model).get("forward")
+    try:
+        yield
+    finally:
+        vars(model).pop("forward", None)
+        if earlier is not None:
+            model.forward = earlier
