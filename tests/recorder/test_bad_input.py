@@ -229,7 +229,11 @@ def test_bad_questions_are_refused(tmp_path):
         (lambda: nn.Embedding(3, 2, max_norm=1), "max_norm"),
         (lambda: nn.LazyLinear(2), "lazy"),
         (lambda: Apply(None, weight=nn.Parameter(torch.ones(2, dtype=torch.cfloat))), "complex"),
-        (lambda: nn.Sequential(torch.jit.script(nn.Linear(2, 2))), "0 is compiled with TorchScript"),
+        pytest.param(
+            lambda: nn.Sequential(torch.jit.script(nn.Linear(2, 2))),
+            "0 is compiled with TorchScript",
+            marks=pytest.mark.skipif(not hasattr(getattr(torch, "jit", None), "script"), reason="torch has dropped it"),
+        ),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

@@ -69,11 +69,9 @@ def sorting_in_place(samples):
     return default_collate(samples)
 
 
-def prefetched(batches):
-    box = queue.Queue(3)
-    threading.Thread(
-        target=lambda: [*(box.put([each + 0 for each in batch]) for batch in batches), box.put(0)], daemon=True
-    ).start()
+def prefetched(batches, ahead=3):
+    box = queue.Queue(ahead)
+    threading.Thread(target=lambda: [*(box.put([each + 0 for each in batch]) for batch in batches), box.put(0)], daemon=True).start()
     yield from iter(box.get, 0)
 
 
@@ -181,7 +179,7 @@ class Prefetcher:
         self.start = start
 
     def __iter__(self):
-        return prefetched(self.start())
+        return prefetched(self.start(), ahead=100)
 
 
 def reshuffling(dataset, shuffle):

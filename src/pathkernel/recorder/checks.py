@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pathkernel.core import torch_private
 from pathkernel.core.errors import RecordingError
 from pathkernel.core.models import FlatModel
 from pathkernel.optimizers import NEED_A_RULE, find_rule
@@ -34,7 +35,7 @@ def check_optimizers(optimizers: Sequence[Optimizer]) -> None:
 
 def check_model(flat: FlatModel) -> None:
     for name, module in flat.model.named_modules():
-        if isinstance(module, torch.jit.ScriptModule):
+        if torch_private.is_torchscript(module):
             raise RecordingError(
                 f"{name or 'The model'} is compiled with TorchScript, which hides its layers and rounds differently "
                 "once it has warmed up. Record the module that it was made from, and script that afterwards."

@@ -57,6 +57,8 @@ class DatasetOrder:
             earlier = self._entries[path]
             gone = [old for index, old in earlier.items() if index >= len(table) or not _equal(table[index], old)]
             replaced.append(len(gone) > len(earlier) / 2)
+            if replaced[-1] and _are_indices(list(earlier.values())):
+                raise _reordered()
             if any(_is_distinctive(old) and _holds(table, old) for old in gone[:3]):
                 raise _reordered()
         if replaced and all(replaced):
@@ -102,6 +104,17 @@ def _kept(entry: Any) -> Any:
     if isinstance(entry, Tensor):
         return entry.detach().clone()
     return entry.copy() if isinstance(entry, np.ndarray) else entry
+
+
+def _are_indices(entries: list[Any]) -> bool:
+    """As those of a Subset. Class labels repeat."""
+    return all(map(_is_integer, entries)) and len(set(map(int, entries))) == len(entries) >= 8
+
+
+def _is_integer(entry: Any) -> bool:
+    if isinstance(entry, Tensor):
+        return entry.ndim == 0 and not entry.is_floating_point()
+    return isinstance(entry, int | np.integer)
 
 
 def _is_distinctive(entry: Any) -> bool:

@@ -75,11 +75,12 @@ def _partners(plain: np.ndarray, mixed: np.ndarray, *, trusting: bool) -> tuple[
     epsilon = np.finfo(mixed.dtype).eps if mixed.dtype.kind == "f" else 0.0
     tolerance = max(_ROUNDING, 4 * float(epsilon)) * float(np.abs(mixed[0], dtype=np.float64).max())
     partners, shares = list(range(len(plain))), [1.0] * len(plain)
-    touched = None
+    touched, changes = None, 0
     for row in range(len(plain)):
         changed = np.abs(np.subtract(mixed[row], plain[row], dtype=np.float32)) > tolerance
         if not changed.any():
             continue
+        changes += int(changed.sum())
         errors, amounts = _fits(plain, mixed, row, _spread(changed))
         fitting = np.flatnonzero(errors <= 2 * tolerance)
         if not len(fitting):
@@ -93,9 +94,9 @@ def _partners(plain: np.ndarray, mixed: np.ndarray, *, trusting: bool) -> tuple[
         partners[row] = partner
         shares[row] = _share(plain[row], plain[partner], changed, float(amounts[partner]), tolerance)
     others = [partner for row, partner in enumerate(partners) if partner != row]
-    # Erasing a patch can look like taking it from a blank row, but mixing takes from each row once.
-    is_permutation = len(set(others)) >= max(2, 0.9 * len(others)) and plain.shape[1] > 2
-    return (partners, shares) if trusting or is_permutation or not others else None
+    # Erasing can look like patching from a blank row, and one or two values fit by chance.
+    is_convincing = len(set(others)) >= max(2, 0.9 * len(others)) and changes >= 3 * len(others)
+    return (partners, shares) if trusting or is_convincing or not others else None
 
 
 def _spread(mask: np.ndarray) -> np.ndarray:

@@ -120,23 +120,26 @@ def _check_not_from_a_dataset(batches: Sequence[Batch]) -> None:
     sizes = [batch_size(batch) or 0 for batch in batches]
     if not sum(sizes):
         return
-    rows = None
-    for dataset in _datasets_of_length(range(sum(sizes), sum(sizes) + max(sizes))):
-        if rows is None:
-            rows = _positions_by_content(batches, sizes)
-        indices = spaced(len(dataset), 8)
-        with suppress(Exception):  # it may have nothing to do with this run
-            fields = sources_of(fetch_quietly(dataset, indices))
-            widest = max(fields, key=lambda field: len(field[0]))
-            found = [(index, rows.get(_key(values))) for index, values in zip(indices, widest, strict=True)]
-            if any(positions and index not in positions for index, positions in found):
-                break
-    else:
-        return
-    raise RecordingError(
-        "These batches hold a dataset's examples in another order, so their positions are not its indices. Put "
-        "rec.batches innermost, as in list(rec.batches(loader)), or pass rec.loss(batch, ids=...)."
-    )
+    datasets = _datasets_of_length(range(sum(sizes), sum(sizes) + max(sizes)))
+    rows = _positions_by_content(batches, sizes) if datasets else {}
+    verdicts = {_is_in_order(dataset, rows) for dataset in datasets}
+    if False in verdicts and True not in verdicts:
+        raise RecordingError(
+            "These batches hold a dataset's examples in another order, so their positions are not its indices. Put "
+            "rec.batches innermost, as in list(rec.batches(loader)), or pass rec.loss(batch, ids=...)."
+        )
+
+
+def _is_in_order(dataset: Any, rows: dict[int, set[int]]) -> bool | None:
+    """Whether a few of the dataset's examples stand at their indices among ``rows``. None if they are not there."""
+    indices = spaced(len(dataset), 8)
+    try:
+        widest = max(sources_of(fetch_quietly(dataset, indices)), key=lambda field: len(field[0]))
+    except Exception:  # it may have nothing to do with this run
+        return None
+    found = {index: rows.get(_key(values)) for index, values in zip(indices, widest, strict=True)}
+    verdicts = [index in positions for index, positions in found.items() if positions]
+    return all(verdicts) if verdicts else None
 
 
 def _datasets_of_length(lengths: range) -> list[Any]:

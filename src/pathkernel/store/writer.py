@@ -17,7 +17,6 @@ from pathkernel.core.models import Mode, State
 from pathkernel.store.codec import Keep, as_tuples, encode, leaf_bytes
 from pathkernel.store.events import Event, Forward, Step
 from pathkernel.store.folder import DATA_FILE, Folder, as_tensor, dumps
-from pathkernel.store.manifest import FIRST_INTERVAL as FIRST_INTERVAL
 from pathkernel.store.manifest import Entry, Manifest
 from pathkernel.store.origin import Fetch, Origin
 from pathkernel.store.pool import PoolWriter, trial_fetch
