@@ -1,5 +1,7 @@
 """What each loop in docs/recipes.md starts from: a small model, its data, and the queries to ask afterwards."""
 
+import importlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,7 +23,12 @@ def classifier():
     features = [nn.Conv2d(1, 3, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25), nn.Flatten()]
     model = nn.Sequential(*features, nn.Linear(27, 2), nn.LogSoftmax(1))
     optimizer = optim.Adadelta(model.parameters())
-    return {"model": model, "optimizer": optimizer, "scheduler": optim.lr_scheduler.StepLR(optimizer, 1, 0.7), **pictures()}
+    return {
+        "model": model,
+        "optimizer": optimizer,
+        "scheduler": optim.lr_scheduler.StepLR(optimizer, 1, 0.7),
+        **pictures(),
+    }
 
 
 class GPT(nn.Module):
@@ -120,6 +127,8 @@ def gan():
 
 def timm():
     timm = pytest.importorskip("timm")
+    for part in ("data", "loss", "optim", "scheduler", "utils"):
+        importlib.import_module(f"timm.{part}")
     sizes = {"img_size": 8, "patch_size": 4, "embed_dim": 8, "depth": 1, "num_heads": 2, "num_classes": 3}
     model = timm.models.VisionTransformer(**sizes, drop_path_rate=0.1)
     optimizer = timm.optim.create_optimizer_v2(model, "adamw", lr=0.01, weight_decay=0.05)
@@ -132,7 +141,7 @@ def timm():
         "scheduler": timm.scheduler.CosineLRScheduler(optimizer, t_initial=3),
         "model_ema": timm.utils.ModelEmaV3(model, decay=0.8),
         "mixup": timm.data.Mixup(mixup_alpha=0.8, cutmix_alpha=1.0, num_classes=3),
-        "criterion": pytest.importorskip("timm.loss").SoftTargetCrossEntropy(),
+        "criterion": timm.loss.SoftTargetCrossEntropy(),
         "queries": (images, F.one_hot(labels, 3).float()),
     }
 
@@ -158,7 +167,9 @@ def graph():
             return self.second(F.dropout(self.first(x, edges).relu(), 0.5, self.training), edges)
 
     x, model = torch.randn(20, 4), Network()
-    data = geometric.data.Data(x, torch.randint(20, (2, 50)), y=(x[:, 0] > 0).long(), train_mask=torch.arange(20) % 4 > 0)
+    data = geometric.data.Data(
+        x, torch.randint(20, (2, 50)), y=(x[:, 0] > 0).long(), train_mask=torch.arange(20) % 4 > 0
+    )
     optimizer = optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
     return {"model": model, "optimizer": optimizer, "graph": data, "epochs": 6, "queries": torch.tensor([0, 4])}
 
@@ -167,7 +178,12 @@ def accelerate():
     accelerate = pytest.importorskip("accelerate")
     accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16", gradient_accumulation_steps=3)
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 6), nn.Tanh(), nn.Linear(6, 2))
-    return {"accelerator": accelerator, "model": model, "optimizer": optim.AdamW(model.parameters(), 0.01), **pictures()}
+    return {
+        "accelerator": accelerator,
+        "model": model,
+        "optimizer": optim.AdamW(model.parameters(), 0.01),
+        **pictures(),
+    }
 
 
 class Factors(nn.Module):

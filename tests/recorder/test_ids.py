@@ -71,7 +71,9 @@ def sorting_in_place(samples):
 
 def prefetched(batches, ahead=3):
     box = queue.Queue(ahead)
-    threading.Thread(target=lambda: [*(box.put([each + 0 for each in batch]) for batch in batches), box.put(0)], daemon=True).start()
+    threading.Thread(
+        target=lambda: [*(box.put([each + 0 for each in batch]) for batch in batches), box.put(0)], daemon=True
+    ).start()
     yield from iter(box.get, 0)
 
 

@@ -34,14 +34,14 @@ class Node:
     from_batch: bool = False
     from_weights: bool = False
     differentiable: bool = False
-    call: "Call | None" = None
+    call: "Operation | None" = None
     is_reduction: bool = False
     edge: GradientEdge | None = None  # for a small tensor, where its gradient arrives
     value: Tensor | None = None
 
 
 @dataclass(frozen=True)
-class Call:
+class Operation:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -72,13 +72,13 @@ class Lineage(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return result
         if isinstance(result, Tensor):
-            self._follow(Call(function, args, kwargs), result)
+            self._follow(Operation(function, args, kwargs), result)
         elif isinstance(result, tuple | list) and not isinstance(result, torch.Size):
             for number, each in enumerate(result):
                 if isinstance(each, Tensor):
-                    self._follow(Call(function, args, kwargs, number), each)
+                    self._follow(Operation(function, args, kwargs, number), each)
         elif function is Tensor.__setitem__:
-            self._follow(Call(function, args, kwargs), args[0])
+            self._follow(Operation(function, args, kwargs), args[0])
         return result
 
     def node_of(self, tensor: Tensor) -> Node:
@@ -102,7 +102,7 @@ class Lineage(TorchFunctionMode):
     def _note(self, tensor: Tensor, node: Node) -> None:
         self._nodes[id(tensor)] = weakref.ref(tensor), node
 
-    def _follow(self, call: Call, result: Tensor) -> None:
+    def _follow(self, call: Operation, result: Tensor) -> None:
         inputs = _tensors_among([*call.args, *call.kwargs.values()])
         if not inputs or result.is_nested:
             return
@@ -131,7 +131,7 @@ class Lineage(TorchFunctionMode):
             return Node("constant", tensor.shape)
         return self.node_of(tensor)
 
-    def _note_reduction(self, node: Node, call: Call, first: Tensor, result: Tensor) -> None:
+    def _note_reduction(self, node: Node, call: Operation, first: Tensor, result: Tensor) -> None:
         is_total = node.name in ("sum", "mean") or "reduction" in call.kwargs
         is_lone = first.numel() == 1 and node.name in ("squeeze", "view", "reshape", "__getitem__")
         if not (is_total or is_lone) or not result.is_floating_point():
@@ -139,11 +139,11 @@ class Lineage(TorchFunctionMode):
         device = first.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         node.is_reduction = True
-        node.call = Call(call.function, call.args, call.kwargs, autocast=autocast)
+        node.call = Operation(call.function, call.args, call.kwargs, autocast=autocast)
         if self._frozen and node.from_weights:
             result.requires_grad_()
 
-    def _without_values(self, call: Call) -> Call:
+    def _without_values(self, call: Operation) -> Operation:
         """With a node in place of each tensor that is moved, so that activations are freed as usual."""
 
         def replaced(value: Any) -> Any:
@@ -152,7 +152,7 @@ class Lineage(TorchFunctionMode):
             return type(value)(map(replaced, value)) if type(value) in (list, tuple) else value
 
         args = (replaced(call.args[0]), *call.args[1:]) if call.args else ()
-        return Call(call.function, args, call.kwargs, call.output)
+        return Operation(call.function, args, call.kwargs, call.output)
 
 
 def _keep_if_small(node: Node, tensor: Tensor) -> None:

@@ -49,14 +49,14 @@ class LossCalls:
             return
         time_first = is_time_first(batch, size)
         if time_first is None:
-            loss = self._session.training.loss
+            loss = self._session.setup.loss
             time_first = probe_time_first(self._flat, loss, batch, size, was_collated=found.batch_first)
         self._session.manifest.time_first = time_first
         self._knows_axis = True
 
     def call(self, batch: Batch, *, is_penalty: bool) -> Called:
         session, device = self._session, self._flat.device
-        training = session.training
+        setup = session.setup
         buffers = session.journal.unrecorded_buffers()
         fields = {"mode": self._flat.mode(), "attributes": session.changed_attributes()}
         kept = copy_batch(batch)  # the loss may write to it, and loops reuse memory
@@ -65,12 +65,12 @@ class LossCalls:
             randomness.restore({device.type: random[device.type]}, device)
         traced = None
         if is_penalty:
-            assert training.regularizer is not None
-            result = training.regularizer(training.wrapped)
+            assert setup.regularizer is not None
+            result = setup.regularizer(setup.wrapped)
         elif self._is_reduced is False or session.is_compiled:  # compiled code would be compiled again, or hidden
-            result = training.loss(training.wrapped, batch)
+            result = setup.loss(setup.wrapped, batch)
         else:
-            traced = trace(training.loss, training.wrapped, batch)
+            traced = trace(setup.loss, setup.wrapped, batch)
             result = traced.result
         return Called(result, traced, kept, buffers, fields | {"random": randomness.drawn_from(random, device)})
 
@@ -98,7 +98,7 @@ class LossCalls:
         if isinstance(losses, Tensor) and losses.ndim == 2 and len(losses) > 1 and not self._checked_width:
             self._checked_width = True
             if losses.shape[0] == losses.shape[1]:
-                check_not_broadcast(self._flat.model, self._session.training.loss, batch, len(losses))
+                check_not_broadcast(self._flat.model, self._session.setup.loss, batch, len(losses))
         losses = unsqueezed(losses, len(ids or ()))
         check_losses(losses, ids)
         return losses

@@ -27,7 +27,7 @@ from pathkernel.recorder.checks import check_model, check_optimizers
 from pathkernel.recorder.ids import Found, Sources
 from pathkernel.recorder.journal import NotFiniteError, Reached, Slot
 from pathkernel.recorder.passes import Called, LossCalls, Weigh
-from pathkernel.recorder.session import Session, Training
+from pathkernel.recorder.session import Session, Setup
 from pathkernel.replay import backends
 from pathkernel.replay.mixed_precision import accelerate_autocast
 from pathkernel.replay.optimizers import is_stock, unwrap_optimizer
@@ -47,7 +47,7 @@ def record(
     data: Any = None,
     repeatable: bool = True,
 ) -> "Recorder":
-    """Records the training loop inside a ``with`` block, without changing the training.
+    """Records the training loop inside a ``with`` block, without changing the setup.
 
     The loop takes its batches from ``rec.batches(loader)`` and its loss from ``rec.loss(batch)``. The first two
     steps are replayed at once, so a loop that cannot be followed fails in seconds.
@@ -92,7 +92,7 @@ def record(
         given = [torch.optim.SGD([parameter for parameter in flat.tensors if parameter.requires_grad], lr=0.0)]
     optimizers = list(map(unwrap_optimizer, given))
     check_optimizers(optimizers)
-    training = Training(
+    setup = Setup(
         wrapped=model,
         flat=flat,
         optimizers=optimizers,
@@ -103,7 +103,7 @@ def record(
         forward_autocast=accelerate_autocast(flat.model, given[0]),
         may_make_repeatable=repeatable,
     )
-    session = Session(Path(path).expanduser().absolute(), training)
+    session = Session(Path(path).expanduser().absolute(), setup)
     try:
         session.open(resume=resume, disk=None if disk is None else parse_size(disk), data=data)
     except OSError as error:
@@ -122,7 +122,7 @@ class Recorder:
 
     def __init__(self, session: Session) -> None:
         self._session: Session | None = session
-        self._training, self._flat = session.training, session.flat
+        self._setup, self._flat = session.setup, session.flat
         self._journal, self._processes = session.journal, session.processes
         self._sources = Sources(session.examples, session.processes)
         self._sources.dataset_size = session.manifest.dataset_size
@@ -134,11 +134,11 @@ class Recorder:
         self._guard = _Guard(self._survives)
         self._hooks = ExitStack()
         self._hooks.callback(clipping.listen(self._clipping))
-        for number, optimizer in enumerate(self._training.optimizers):
+        for number, optimizer in enumerate(self._setup.optimizers):
             self._hooks.enter_context(optimizer.register_step_pre_hook(partial(self._before_step, number)))
             self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
             self._hooks.enter_context(optimizer.register_state_dict_pre_hook(lambda _: self.flush()))
-        self._draws = [not is_stock(optimizer) for optimizer in self._training.optimizers]
+        self._draws = [not is_stock(optimizer) for optimizer in self._setup.optimizers]
         self._depth = 0  # of calls to `step`: a subclass's may call its base's, and torch hooks both
 
     def __enter__(self) -> "Recorder":
@@ -188,7 +188,7 @@ class Recorder:
             with self._guard:
                 self._calls.find_axis(batch, found)
         if self._session is None or not torch.is_grad_enabled():
-            return self._training.loss(self._training.wrapped, batch)
+            return self._setup.loss(self._setup.wrapped, batch)
         called = self._calls.call(batch, is_penalty=False)
         with self._guard:
             self._await_backward(called, found)
@@ -200,10 +200,10 @@ class Recorder:
         Returns:
             One number, to add to the loss or to backpropagate by itself.
         """
-        if self._training.regularizer is None:
+        if self._setup.regularizer is None:
             raise RecordingError("There is no regulariser. Pass one to pk.record as `regularizer=`.")
         if not self._begins_pass():
-            return self._training.regularizer(self._training.wrapped)
+            return self._setup.regularizer(self._setup.wrapped)
         called = self._calls.call(None, is_penalty=True)
         with self._guard:
             self._await_backward(called, None)
@@ -367,7 +367,7 @@ class Recorder:
             self._session.after_update(update)
 
     def _survives(self, error: Exception) -> bool:
-        """A loop that cannot be followed fails at once. A later failure must not cost the training."""
+        """A loop that cannot be followed fails at once. A later failure must not cost the setup."""
         assert self._session is not None
         self._switches.close()
         if isinstance(error, NotFiniteError):

@@ -36,7 +36,7 @@ from pathkernel.store.writer import LOCK, Writer, lock_folder
 
 
 @dataclass(frozen=True)
-class Training:
+class Setup:
     """What ``record`` was given."""
 
     wrapped: nn.Module  # the model as the loop calls it
@@ -53,10 +53,10 @@ class Training:
 class Session:
     """Only the first of a job's processes writes checkpoints, and replays the first steps."""
 
-    def __init__(self, path: Path, training: Training) -> None:
-        self.training, self.flat = training, training.flat
-        self.processes = Processes.training(training.wrapped)
-        self.is_compiled = is_compiled(training.wrapped)
+    def __init__(self, path: Path, setup: Training) -> None:
+        self.setup, self.flat = setup, setup.flat
+        self.processes = Processes.setup(setup.wrapped)
+        self.is_compiled = is_compiled(setup.wrapped)
         self.examples: dict[Id, str | None] = {}  # those trained on before this session
         self.repeatable: dict[str, Any] = {}  # the switches to train with, so that steps can be repeated
         self._path, self._folder = path, Folder(path).of_rank(self.processes.rank)
@@ -124,7 +124,7 @@ class Session:
     def after_update(self, event: Update) -> None:
         self.journal.after_update(event)
         # If the loop goes on to edit weights or to average them, the checkpoint waits for that.
-        is_final = not (self.journal.weights.has_edits or self.training.average or self.training.by_hand)
+        is_final = not (self.journal.weights.has_edits or self.setup.average or self.setup.by_hand)
         if is_final and self._writer.checkpoint_due(self.journal.step + 1):
             self._checkpoint(self.journal.step + 1)
 
@@ -151,7 +151,7 @@ class Session:
             self._follow_trial()
             return
         self._writer.spared = set()
-        if not self.training.by_hand:
+        if not self.setup.by_hand:
             journal.weights.drop_copies()
         if self._leader_has_flushed():
             self._writer.flush()
@@ -162,7 +162,7 @@ class Session:
         """Whether the model's weights are neither those of a recorded step, nor their recorded average."""
         if not self.journal.weights.changed() or self.journal.weights_are_earlier_ones():
             return False
-        return self.training.average is None or not self.training.average.is_in_the_model()
+        return self.setup.average is None or not self.setup.average.is_in_the_model()
 
     def flush(self) -> None:
         self.end_step(may_overwrite=self.manifest.unknown_edits)
@@ -209,7 +209,7 @@ class Session:
             if edit is not None:
                 changes.append(edit)
                 self.manifest.unknown_edits |= bool(edit.values)
-        average = self.training.average and self.training.average.update()
+        average = self.setup.average and self.setup.average.update()
         return [*changes, average] if average else changes
 
     def _follow_trial(self) -> None:
@@ -235,7 +235,7 @@ class Session:
             manifest.noise = manifest.noise or torch.finfo().eps  # another process may time other kernels as fastest
         if findings.horizon is not None:
             self._writer.keep_checkpoints_within(findings.horizon)
-        may_switch = self.training.may_make_repeatable and self.processes.size == 1
+        may_switch = self.setup.may_make_repeatable and self.processes.size == 1
         if findings.repeatable is not None and not self.repeatable and may_switch:
             self.repeatable = findings.repeatable
             manifest.backends = manifest.backends | self.repeatable
@@ -287,11 +287,11 @@ class Session:
         check_same_model(found.model, self.flat)
         if found.processes != self.processes.size:
             raise RecordingError(f"This run was recorded by {found.processes} processes. Resume it with as many.")
-        if found.average != (self.training.average is not None):
+        if found.average != (self.setup.average is not None):
             raise RecordingError(
                 f"This run was recorded {'with' if found.average else 'without'} `ema=`. Resume it so."
             )
-        step = matching_step(recording, self._replica, self.flat, self.training.optimizers)
+        step = matching_step(recording, self._replica, self.flat, self.setup.optimizers)
         self._resumed = self._folder.read_manifest()
         self.examples = {id_: first.content for id_, first in recording.firsts.items() if first.step < step}
         manifest = replace(copy.deepcopy(self._resumed).cut(step), version=VERSION, complete=False)
@@ -302,16 +302,16 @@ class Session:
         recording.release()
 
     def _new_journal(self, step: int, trained: Sequence[int]) -> Journal:
-        return Journal(self.flat, self.training.optimizers, step, trained, by_hand=self.training.by_hand)
+        return Journal(self.flat, self.setup.optimizers, step, trained, by_hand=self.setup.by_hand)
 
     def _replica(self, recording: Recording, model: nn.Module | None = None) -> Replica:
-        training = self.training
+        setup = self.setup
         model = copy_model(self.flat.model) if model is None else model
-        return Replica(recording, model, training.loss, training.regularizer, list(map(type, training.optimizers)))
+        return Replica(recording, model, setup.loss, setup.regularizer, list(map(type, setup.optimizers)))
 
     def _state(self, names: Sequence[str]) -> State:
-        state = self.flat.state(names, self.training.optimizers)
-        return replace(state, average=self.training.average.values()) if self.training.average else state
+        state = self.flat.state(names, self.setup.optimizers)
+        return replace(state, average=self.setup.average.values()) if self.setup.average else state
 
     def _checkpoint(self, step: int, names: list[str] | None = None) -> None:
         if self.processes.rank == 0:
@@ -330,7 +330,7 @@ class Session:
 
     def _describe(self) -> Manifest:
         optimizers = []
-        for optimizer in self.training.optimizers:
+        for optimizer in self.setup.optimizers:
             indices = sum(group_indices(self.flat, optimizer), ())
             optimizers.append(describe_optimizer(optimizer, indices))
         rounding = environment(self.flat.device)
@@ -342,8 +342,8 @@ class Session:
             describe_model(self.flat),
             optimizers,
             rounding,
-            average=self.training.average is not None,
-            forward_autocast=self.training.forward_autocast,
+            average=self.setup.average is not None,
+            forward_autocast=self.setup.forward_autocast,
         )
 
 

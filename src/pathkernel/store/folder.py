@@ -17,7 +17,7 @@ from torch import Tensor
 from pathkernel.core.errors import FormatError
 from pathkernel.core.models import State
 from pathkernel.store.codec import decode, encode
-from pathkernel.store.manifest import VERSION, Entry, Manifest
+from pathkernel.store.manifest import VERSION, ListedFile, Manifest
 
 MANIFEST = "run.json"
 DATA_FILE = re.compile(r"(log|examples|checkpoint)-\d+\.safetensors")
@@ -98,14 +98,14 @@ class Folder:
             if not DATA_FILE.fullmatch(name) or self._inside(name).stat().st_size != entry["size"]:
                 raise self._damaged(name)
 
-    def write(self, name: str, tensors: dict[str, Tensor]) -> Entry:
+    def write(self, name: str, tensors: dict[str, Tensor]) -> ListedFile:
         try:
             safetensors.torch.save_file(tensors, self.path / name)
         except SafetensorError as error:  # its wrapper for a failed write
             raise OSError(str(error)) from error
         return {"file": name, "size": (self.path / name).stat().st_size, "xxh3": self._digest(name)}
 
-    def read(self, entry: Entry) -> dict[str, Tensor]:
+    def read(self, entry: ListedFile) -> dict[str, Tensor]:
         """The file's tensors. Large ones are mapped into memory, and Windows cannot delete a file while it is."""
         name = entry["file"]
         if name not in self._verified and self._digest(name) != entry["xxh3"]:
@@ -117,7 +117,7 @@ class Folder:
         with safe_open(path, "pt") as file:
             return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
 
-    def write_state(self, name: str, state: State) -> Entry:
+    def write_state(self, name: str, state: State) -> ListedFile:
         tensors: dict[str, Tensor] = {}
 
         def keep(data: memoryview, _: int) -> str:
@@ -128,7 +128,7 @@ class Folder:
         outline = encode(_densified(vars(state)), keep)
         return self.write(name, {**tensors, "state": to_json(outline)})
 
-    def read_state(self, entry: Entry) -> State:
+    def read_state(self, entry: ListedFile) -> State:
         tensors = self.read(entry)
         return State(**decode(from_json(tensors["state"]), lambda key, _: tensors[key].numpy().data))
 

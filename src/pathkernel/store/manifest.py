@@ -7,7 +7,7 @@ VERSION = 2
 FIRST_INTERVAL = 16
 
 
-class Entry(TypedDict):
+class ListedFile(TypedDict):
     """A file of the run."""
 
     file: str
@@ -47,9 +47,9 @@ class Manifest:
     attributes: dict[str, list[Any]] = field(default_factory=dict)  # first and last values of numbers on modules
 
     # The files.
-    logs: list[Entry] = field(default_factory=list)
-    examples: list[Entry] = field(default_factory=list)
-    checkpoints: list[Entry] = field(default_factory=list)
+    logs: list[ListedFile] = field(default_factory=list)
+    examples: list[ListedFile] = field(default_factory=list)
+    checkpoints: list[ListedFile] = field(default_factory=list)
     table: list[Any] = field(default_factory=list)  # values that many events share
 
     # The writer's counters.
@@ -92,12 +92,12 @@ class Manifest:
         return self.environment.get("processes", 1)
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ListedFile]:
         return [*self.logs, *self.examples, *self.checkpoints]
 
     def cut(self, step: int) -> "Manifest":
         """The manifest of the first ``step`` steps."""
-        logs: list[Entry] = []
+        logs: list[ListedFile] = []
         left = step
         for entry in self.logs:
             if left > 0:

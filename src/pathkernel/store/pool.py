@@ -15,12 +15,12 @@ from pathkernel.core import randomness
 from pathkernel.core.batches import fetch
 from pathkernel.store.codec import leaf_bytes
 from pathkernel.store.folder import Folder, as_tensor
-from pathkernel.store.manifest import Entry
+from pathkernel.store.manifest import ListedFile
 from pathkernel.store.origin import Fetch
 
 
 class PoolWriter:
-    def __init__(self, folder: Folder, entries: list[Entry]) -> None:
+    def __init__(self, folder: Folder, entries: list[ListedFile]) -> None:
         self.pending = bytearray()
         self._start = sum(entry["bytes"] for entry in entries)
         self._new: list[bytes] = []
@@ -54,7 +54,7 @@ class PoolWriter:
 
 
 class PoolReader:
-    def __init__(self, folder: Folder, entries: list[Entry]) -> None:
+    def __init__(self, folder: Folder, entries: list[ListedFile]) -> None:
         self._starts = [0, *accumulate(entry["bytes"] for entry in entries)]
         self._file = lru_cache(4096)(lambda number: folder.read(entries[number])["bytes"].numpy().data)
 

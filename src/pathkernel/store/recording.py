@@ -20,7 +20,7 @@ from pathkernel.core.models import State
 from pathkernel.store.events import Forward, Step
 from pathkernel.store.folder import Folder
 from pathkernel.store.log import Log
-from pathkernel.store.manifest import Entry
+from pathkernel.store.manifest import ListedFile
 from pathkernel.store.ranks import merge
 
 _MIX_PLAINLY = (
@@ -74,7 +74,7 @@ class Recording(ExampleSource):
         self.names: list[str] = list(self.manifest.model.parameters)
         self.trained: list[str] = [self.names[index] for index in self.manifest.trained]
         self.optimizer_names: list[str] = [each.name for each in self.manifest.optimizers]
-        self.checkpoints: dict[int, Entry] = {entry["step"]: entry for entry in self.manifest.checkpoints}
+        self.checkpoints: dict[int, ListedFile] = {entry["step"]: entry for entry in self.manifest.checkpoints}
         self.bounds = sorted({*self.checkpoints, self.steps})  # of the stretches that are replayed in one go
         device = device or torch.device("cpu")
         self._logs = [Log(*pair, device, data) for pair in zip(folders, self._manifests, strict=True)]

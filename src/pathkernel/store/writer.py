@@ -17,7 +17,7 @@ from pathkernel.core.models import Mode, State
 from pathkernel.store.codec import Keep, as_tuples, encode, leaf_bytes
 from pathkernel.store.events import Event, Forward, Step
 from pathkernel.store.folder import DATA_FILE, Folder, as_tensor, dumps
-from pathkernel.store.manifest import Entry, Manifest
+from pathkernel.store.manifest import ListedFile, Manifest
 from pathkernel.store.origin import Fetch, Origin
 from pathkernel.store.pool import PoolWriter, trial_fetch
 
@@ -47,7 +47,7 @@ class Writer:
         self._folder, self._disk = folder, disk
         self._pool = PoolWriter(folder, manifest.examples)
         self._table = {as_tuples(row): number for number, row in enumerate(manifest.table)}
-        self._checkpoint: Entry | None = None  # written, and listed once its step is
+        self._checkpoint: ListedFile | None = None  # written, and listed once its step is
         self._can_fetch: bool | None = None
         self._start_log()
 
@@ -83,7 +83,7 @@ class Writer:
     def write_checkpoint(self, step: int, state: State) -> None:
         """The checkpoint of a step that is not added yet waits for it. The first and the last are never thinned."""
         self._has_litter |= self._checkpoint is not None
-        entry: Entry = {**self._folder.write_state(self._name("checkpoint"), state), "step": step}
+        entry: ListedFile = {**self._folder.write_state(self._name("checkpoint"), state), "step": step}
         if step > self.steps:
             self._checkpoint = entry
         else:
