@@ -21,7 +21,9 @@ def with_target():
 
 
 def bootstrapped(model, batch):
-    return classify(model["online"], batch) + (model["online"](batch[0]) - model["target"](batch[0] + 1)).square().sum(1)
+    return classify(model["online"], batch) + (model["online"](batch[0]) - model["target"](batch[0] + 1)).square().sum(
+        1
+    )
 
 
 def pairs(model):
@@ -151,6 +153,6 @@ def test_state_in_a_plain_attribute_is_reported_in_the_first_steps(tmp_path):
         with pk.record(tmp_path, model, optimizer, classify) as rec:
             full_batch(rec, optimizer, fresh(dtype=torch.float32)[2], 3)
 
-    with pytest.raises(pk.PathKernelError, match="carries state from one step to the next.*in the batch"):
+    with pytest.raises(pk.PathKernelError, match=r"carries state from one step to the next.*in the batch"):
         train(Stateful(reads=True))
     train(Stateful(reads=False))  # it only keeps its last result

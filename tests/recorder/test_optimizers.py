@@ -80,7 +80,10 @@ def test_an_optimizer_without_a_rule_records_and_says_what_it_will_lack(make, tm
 @pytest.mark.filterwarnings("ignore:Counting has no rule")
 def test_an_optimizer_that_hides_its_state_is_refused_in_the_first_steps(tmp_path):
     model, optimizer, data = fresh(optimizer=Counting)
-    with pytest.raises(pk.PathKernelError, match="outside its `state`"), pk.record(tmp_path, model, optimizer, classify) as rec:
+    with (
+        pytest.raises(pk.PathKernelError, match="outside its `state`"),
+        pk.record(tmp_path, model, optimizer, classify) as rec,
+    ):
         full_batch(rec, optimizer, data, 3)
 
 
@@ -110,7 +113,7 @@ def test_sgd_by_hand_is_followed_through_a_schedule(move, drift, tmp_path):
 
 
 def test_another_step_by_hand_is_refused(tmp_path):
-    with pytest.raises(pk.PathKernelError, match="Put the step in a torch.optim.Optimizer"):
+    with pytest.raises(pk.PathKernelError, match=r"Put the step in a torch.optim.Optimizer"):
         by_hand(tmp_path, lambda p, g, lr: p.sub_(lr * g.sign()))
 
 

@@ -50,7 +50,7 @@ def network(*, has_deterministic_form):
 
     def forward(model, x):
         for layer in model.layers:
-            x = Backward.apply(layer(x + (tf32(x.detach()) - x.detach())), tf32).relu()
+            x = layer(Backward.apply(x + (tf32(x.detach()) - x.detach()), tf32)).relu()
         return model.head(Backward.apply(x, atomic))
 
     torch.manual_seed(0)
@@ -94,7 +94,7 @@ def test_an_accepted_run_answers_and_states_its_drift(tmp_path):
     model = network(has_deterministic_form=True)
     with warnings.catch_warnings(action="ignore"):
         data = train(tmp_path, model, 90, disk=1, repeatable=False)
-    why = pk.load(tmp_path, model, classify).explain((data[0][:1], data[1][:1]))
+        why = pk.load(tmp_path, model, classify).explain((data[0][:1], data[1][:1]))
     assert why.drift > 0.1
 
 
@@ -108,6 +108,7 @@ def test_noise_does_not_hide_a_term_outside_the_loss(tmp_path):
         rec.close()
 
 
+@pytest.mark.filterwarnings("ignore:The residual is")
 def test_a_compiler_that_keeps_more_precision_than_autocast_is_accepted(tmp_path):
     def backend(graph, inputs):  # as the default backend does inside its fused kernels
         return torch.autocast("cpu", enabled=False)(graph)
@@ -199,8 +200,8 @@ class WithoutFloat64(TorchFunctionMode):
 
 
 def test_recording_and_replay_need_no_float64_on_the_device(tmp_path):
+    model, optimizer, data = fresh("cnn_batch_norm", dtype=torch.float32)
     with WithoutFloat64():
-        model, optimizer, data = fresh("cnn_batch_norm", dtype=torch.float32)
         with pytest.raises(TypeError, match="MPS"):
             model[0].weight.detach().double()
         assert distance({"a": model[0].bias}, {"a": model[0].bias + 1}) == pytest.approx(3**0.5)
@@ -230,6 +231,7 @@ def test_a_refused_run_is_removed_where_mapped_files_cannot_be(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("callers_autocast", [False, True])
+@pytest.mark.filterwarnings("ignore:The output's gradient misses")  # bfloat16 makes the output move in jumps
 def test_autocast_inside_the_model_never_sees_stale_weights(callers_autocast, tmp_path):
     found = []
     for cache in (False, True):
@@ -280,4 +282,6 @@ def test_a_run_that_is_opened_while_it_records_survives_thinning(tmp_path):
     assert not all((tmp_path / name).exists() for name in listed)
     why = early.explain(data)
     assert_adds_up(why)
-    torch.testing.assert_close(why.contributions, pk.load(tmp_path, model, classify, steps=50).explain(data).contributions)
+    torch.testing.assert_close(
+        why.contributions, pk.load(tmp_path, model, classify, steps=50).explain(data).contributions
+    )

@@ -1,5 +1,6 @@
 """Recognises a step of SGD that the loop takes itself, as in ``p.data.add_(p.grad, alpha=-lr)``."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -25,9 +26,7 @@ def learning_rate(old: Sequence[Tensor], new: Sequence[Tensor], gradients: Seque
     if is_exact(last):
         return last
     estimate = best_multiple(gradients, [before - after for before, after, _ in triples])
-    single = torch.tensor(estimate, dtype=torch.promote_types(gradients[0].dtype, torch.float32))
-    neighbours = [float(single * (1 + steps * torch.finfo(single.dtype).eps / 2)) for steps in range(-8, 9)]
-    for rate in [*roundings(estimate), *neighbours]:
+    for rate in [*roundings(estimate), *_consistent_rates(triples)]:
         if is_exact(rate):
             return rate
     if is_close(estimate):  # `p -= lr * p.grad` rounds twice
@@ -36,3 +35,17 @@ def learning_rate(old: Sequence[Tensor], new: Sequence[Tensor], gradients: Seque
         "Without an optimizer, the loop must move all weights by minus one learning rate times their gradients, and "
         "this step did something else. Put the step in a torch.optim.Optimizer, and pass that."
     )
+
+
+def _consistent_rates(triples: Sequence[tuple[Tensor, Tensor, Tensor]]) -> list[float]:
+    """Each weight allows the rates that round to its new value. These lie in the middle of what all allow."""
+    low, high = -math.inf, math.inf
+    for before, after, gradient in triples:
+        moved = gradient != 0
+        if not moved.any():
+            continue
+        spacing = after.abs().nextafter(after.new_tensor(math.inf)) - after.abs()
+        before, after, gradient, spacing = (each[moved].cpu().double() for each in (before, after, gradient, spacing))
+        rates, slack = (before - after) / gradient, spacing / (2 * gradient.abs())
+        low, high = max(low, float((rates - slack).max())), min(high, float((rates + slack).min()))
+    return [low + part * (high - low) for part in (0.5, 0.25, 0.75, 0.1, 0.9)]

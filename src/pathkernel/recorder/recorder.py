@@ -47,7 +47,7 @@ def record(
     data: Any = None,
     repeatable: bool = True,
 ) -> "Recorder":
-    """Records the training loop inside a ``with`` block, without changing the setup.
+    """Records the training loop inside a ``with`` block, without changing the training.
 
     The loop takes its batches from ``rec.batches(loader)`` and its loss from ``rec.loss(batch)``. The first two
     steps are replayed at once, so a loop that cannot be followed fails in seconds.
@@ -367,7 +367,7 @@ class Recorder:
             self._session.after_update(update)
 
     def _survives(self, error: Exception) -> bool:
-        """A loop that cannot be followed fails at once. A later failure must not cost the setup."""
+        """A loop that cannot be followed fails at once. A later failure must not cost the training."""
         assert self._session is not None
         self._switches.close()
         if isinstance(error, NotFiniteError):

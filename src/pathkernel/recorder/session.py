@@ -53,9 +53,9 @@ class Setup:
 class Session:
     """Only the first of a job's processes writes checkpoints, and replays the first steps."""
 
-    def __init__(self, path: Path, setup: Training) -> None:
+    def __init__(self, path: Path, setup: Setup) -> None:
         self.setup, self.flat = setup, setup.flat
-        self.processes = Processes.setup(setup.wrapped)
+        self.processes = Processes.training(setup.wrapped)
         self.is_compiled = is_compiled(setup.wrapped)
         self.examples: dict[Id, str | None] = {}  # those trained on before this session
         self.repeatable: dict[str, Any] = {}  # the switches to train with, so that steps can be repeated

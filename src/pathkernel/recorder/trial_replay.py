@@ -28,6 +28,7 @@ from pathkernel.store.events import Edit, Event, Forward, Update
 from pathkernel.store.recording import Recording
 
 STEPS = 2
+_STEPS_ON_A_GPU = 8  # atomics may add in one order several times running
 _MEASURED_STEPS = 64  # for the growth of a difference
 _TOO_FAR = 0.01  # of the way that the weights have come
 _REPEATS = 3
@@ -54,13 +55,14 @@ class TrialReplay:
         self._attributes = PlainAttributes(twin)
         self._replica = build(recording, twin)
         self._gradients: list[Gradients] = []
-        self._first = 0
+        self._first = self._checked_until = 0
         self._origin: Mapping[str, Tensor] = {}
         self._gaps: list[float] = []
 
     def start(self, state: State, step: int) -> None:
         self._replica.restore(state, step)
         self._first = step
+        self._checked_until = step + (STEPS if self._flat.device.type == "cpu" else _STEPS_ON_A_GPU)
 
     @property
     def position(self) -> int:
@@ -68,7 +70,7 @@ class TrialReplay:
 
     def saw_gradients(self, gradients: Gradients, factor: float) -> None:
         """The real loop is about to update parameters with these gradients, times ``factor``."""
-        if self.position < self._first + STEPS:
+        if self.position < self._checked_until:
             self._gradients.append({name: gradient.detach() * factor for name, gradient in gradients.items()})
 
     def follow(self, recording: Recording, live: State | None, *, buffers_intact: bool) -> bool:
@@ -77,12 +79,12 @@ class TrialReplay:
             return False
         self._replica.recording = recording
         with self._replica.working():
-            if self.position >= self._first + STEPS:
+            if self.position >= self._checked_until:
                 return live is not None and self._measure_growth(live)
             is_exact = self._check_step(live, buffers_intact=buffers_intact)
             if live is not None:
                 self._replica.restore(live if buffers_intact else self._with_own_buffers(live), self.position)
-        if self.position < self._first + STEPS:
+        if self.position < self._checked_until:
             return True
         self._origin = self._replica.flat.copy_parameters(recording.trained)
         return live is not None and not is_exact
@@ -101,7 +103,10 @@ class TrialReplay:
         del self._gradients[:updates]
         seen = self._play(start, step, noise=math.inf)
         gap = _relative_gap(real, seen.used_gradients)
-        if not (gap == 0 and self._replica.drift.worst == 0):
+        if gap == 0 and self._replica.drift.worst == 0:
+            self._replica.drift.noise = 0.0
+            self._replica.drift.restart()
+        else:
             # Without the loop's own weights to start from, only the first step's gradients can be compared.
             is_comparable = step == self._first or live is not None
             seen = self._judge(start, step, gap if is_comparable else 0.0, seen.used_gradients)

@@ -112,7 +112,7 @@ class Drift:
         rounding = math.sqrt(self.eps) * (1 if self._devices == {"cpu"} else 30)
         if not self._amplified:
             return max(min(_MOST_DRIFT, rounding), 10 * self.noise)
-        if self.noise:  # it was accepted with that noise, so it answers, and states its drift
+        if self.noise or self._devices != {"cpu"}:  # it was accepted so, and answers with its drift stated
             return math.inf
         grown = min(_MOST_DRIFT, 300 * rounding)
         return grown if self.is_exact else max(grown, _JUMP * self.worst)
