@@ -82,6 +82,15 @@ def test_candidates_with_wrong_labels_score_lower(job, index):
     assert wrong[values.topk(50, largest=False).indices].float().mean() > 0.7
 
 
+def test_the_audit_finds_wrong_labels_from_final_weights(tmp_path):
+    x, y = digits(500)[0]
+    wrong = torch.arange(500) < 40
+    data = x, torch.where(wrong, (y + 1 + torch.arange(500) % 9) % 10, y)
+    flagged = torch.tensor(pk.build_index(tmp_path, train(perceptron(16), data), classify, data).audit().flagged.values)
+    assert (flagged & wrong).sum() >= 30
+    assert (flagged & ~wrong).sum() <= 10
+
+
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     """Too many weights for an exact sketch."""

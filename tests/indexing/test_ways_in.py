@@ -43,6 +43,16 @@ def test_a_runs_index_needs_no_replay_and_is_built_once(job, index, tmp_path, mo
     assert written == {file: file.stat().st_mtime_ns for file in found.path.iterdir()}
 
 
+def test_a_run_that_cannot_be_opened_for_replay_is_indexed_from_its_folder(job, tmp_path, monkeypatch):
+    model = record(tmp_path / "run", job.data, 8)
+    expected = pk.load(tmp_path / "run", model, classify).index().effects(job.test).values
+    monkeypatch.delattr(Replica, "play")
+    assert pk.build_index(tmp_path / "index", model, classify, tmp_path / "run").source == "run"
+    assert pk.load_index(tmp_path / "index", model, classify).effects(job.test).values.equal(expected)
+    with pytest.raises(pk.PathKernelError, match="did not come from this run"):
+        pk.build_index(tmp_path / "other", perceptron(), classify, tmp_path / "run")
+
+
 def test_a_short_run_and_its_beginning_each_have_an_index(job, tmp_path):
     record(tmp_path, job.data, 1)
     whole, part = (pk.load(tmp_path, perceptron(), classify, steps=steps).index() for steps in (None, 3))

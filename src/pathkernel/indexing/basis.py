@@ -58,6 +58,15 @@ class Block:
         parts = [transform(gradient, left, right).flatten(1)[:, kept] for left, right, kept in self._tiles]
         return torch.cat(parts, 1) * self.gain
 
+    def expanded(self, coordinates: Tensor) -> Tensor:
+        """The transpose of `leading`: the matrix whose product with any gradient is that with its coordinates."""
+        matrices = []
+        parts = coordinates.split([len(kept) for _, _, kept in self._tiles])
+        for (left, right, kept), part in zip(self._tiles, parts, strict=True):
+            tile = part.new_zeros(len(left) * len(right)).index_copy_(0, kept, part * self.gain)
+            matrices.append(torch.linalg.multi_dot([left.T, tile.view(len(left), -1), right]))
+        return torch.stack(matrices).sum(0)
+
     def whitened(self, gradient: Gradient) -> Gradient:
         """The gradients times the inverse square root of their second moment, in all dimensions."""
         outer = as_outer(gradient)
@@ -111,6 +120,10 @@ class Basis:
             if name in gradients:
                 vectors[:, span] = self.blocks[name].leading(gradients[name])
         return vectors
+
+    def expanded(self, vector: Tensor) -> dict[str, Tensor]:
+        """The direction among the weights whose product with any gradient is ``vector``'s with its coordinates."""
+        return {name: self.blocks[name].expanded(vector[span]) for name, span in self._spans.items()}
 
     def sketch(self, gradients: Gradients, count: int) -> Tensor:
         """Short vectors whose dot products estimate those of the whitened gradients, ``(count, sketch_width)``."""

@@ -5,7 +5,7 @@ import pickle
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
@@ -19,6 +19,7 @@ from pathkernel.indexing.path import ModelPath, Weights
 Checkpoint = nn.Module | Mapping[str, Tensor] | str | os.PathLike[str]
 """A module, a state dict, or the file of a state dict."""
 
+Item = TypeVar("Item")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 
 
@@ -36,9 +37,17 @@ def earlier_weights(checkpoints: Sequence[Checkpoint], path: ModelPath, most: in
             "All checkpoints have the final model's weights. A state dict follows its model as that trains, so keep "
             "copy.deepcopy(model.state_dict()), or save files."
         )
-    chosen = min(most, len(found))
-    # The final model follows, at the same distance.
-    return [found[(number + 1) * (len(found) + 1) // (chosen + 1) - 1] for number in range(chosen)]
+    return evenly_before_the_end(found, most)
+
+
+def evenly_before_the_end(items: Sequence[Item], most: int) -> list[Item]:
+    """Up to ``most`` items, evenly spaced if one more is taken to follow the last.
+
+    >>> evenly_before_the_end(range(1, 12), 3)
+    [3, 6, 9]
+    """
+    count = min(most, len(items))
+    return [items[(number + 1) * (len(items) + 1) // (count + 1) - 1] for number in range(count)]
 
 
 def differences(state: Mapping[str, Tensor], path: ModelPath) -> Weights:

@@ -38,7 +38,7 @@ class Cosines:
 
     def of_queries(self, output: Passes, batch: Batch, first: int) -> Iterator[Tensor]:
         """The ``(Q, N)`` cosines of a few queries at a time. ``first`` is the number of the batch's first query."""
-        sign = -1 if output is self._loss else 1
+        sign = output.sign
         for gradients, count in self._projector.gradients(output, batch, self._model):
             sketches = self._basis.sketch(gradients, count)
             check_finite(sketches, first, "gradient")

@@ -33,7 +33,7 @@ class CurvatureRows:
     def __init__(self, path: ModelPath, loss: Passes, corpus: Corpus) -> None:
         self._path, self._loss, self._corpus = path, loss, corpus
         self._gradients = ExampleGradients(path.trained)
-        self._is_large = is_large(path)
+        self._is_large = is_large(path.model)
         self._batches_per_example = len(corpus.groups) / len(corpus.ids)
 
     def basis(self) -> Basis:

@@ -94,6 +94,25 @@ class IndexFolder:
         text = json.dumps({"version": VERSION, **fields, "xxh3": _digest_of(fields)}, indent=1)
         self._publish(self.path / MANIFEST, lambda draft: draft.write_text(text, encoding="utf-8"))
 
+    def write_note(self, name: str, content: dict[str, Any]) -> None:
+        """Keeps what an adapter, such as that for Transformers, needs to open the index again."""
+        if self.read_note(name) != content:
+            text = json.dumps({"content": content, "xxh3": _digest_of(content)})
+            with self.lock(name):
+                self._publish(self.path / f"{name}.json", lambda draft: draft.write_text(text, encoding="utf-8"))
+
+    def read_note(self, name: str) -> dict[str, Any] | None:
+        file = self.path / f"{name}.json"
+        if not file.is_file():
+            return None
+        try:
+            stored = json.loads(file.read_text(encoding="utf-8"))
+            if stored["xxh3"] == _digest_of(stored["content"]):
+                return stored["content"]
+        except (ValueError, KeyError, TypeError):
+            pass
+        raise _damaged(file)
+
     def write(self, name: str, tensors: Mapping[str, Tensor], manifest: Manifest) -> None:
         plain = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
         digests = {key: xxh3_64_hexdigest(raw(tensor)) for key, tensor in plain.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pathkernel.audit.models import audit_models
 from pathkernel.core.batches import Batch, batch_size
 from pathkernel.core.data import Data
 from pathkernel.core.errors import PathKernelError
@@ -31,6 +33,7 @@ from pathkernel.indexing.results import Candidates, SketchedSimilarity
 from pathkernel.indexing.stored import StoredCorpus
 from pathkernel.indexing.vectors import EFFECTS, SKETCHES, Vectors
 from pathkernel.results import Effects, Similarity, Subject
+from pathkernel.results.audit import Audit
 from pathkernel.results.subject import Display
 from pathkernel.results.verification import Experiment
 
@@ -193,6 +196,21 @@ class Index:
             subject=question.subject(self.subject), cosines=values, note=self._precision(rescores)
         )
 
+    def audit(self) -> Audit:
+        """Gives each training example the probability that its label is wrong.
+
+        It uses the later half of the path, whose first model has learned the task, but few of the wrong labels.
+
+        Returns:
+            The ``Audit``, as that of a run.
+
+        Raises:
+            PathKernelError: If the index has no examples, and was loaded without ``data``.
+        """
+        with self._path.working():
+            models = islice(self._path, self._path.middle, None)
+            return audit_models(self.subject, self._path.loss, models, memory=self._path.memory)
+
     def __repr__(self) -> str:
         return f"Index({str(self.path)!r}: {self._manifest.examples:,} examples, from {self.reason})"
 
@@ -213,7 +231,7 @@ class Index:
             return Question(self._projector, self._loss, queries)
         if not callable(output):
             raise PathKernelError(f"output={output!r} is not a function. Give output(model, batch) -> (Q,), or None.")
-        if self._output is None or self._output.function is not output:
+        if self._output is None or self._output.function != output:
             self._output = Passes(self._path, output, "output")
         return Question(self._projector, self._output, queries)
 

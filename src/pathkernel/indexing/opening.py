@@ -17,13 +17,16 @@ from pathkernel.core.torch_private import is_loss
 from pathkernel.indexing import identity
 from pathkernel.indexing.building import Build, Recipe, Route, follow
 from pathkernel.indexing.checkpoints import Checkpoint, base_weights, earlier_weights
-from pathkernel.indexing.corpus import Corpus, as_corpus
+from pathkernel.indexing.corpus import Corpus, RecordedCorpus, as_corpus
 from pathkernel.indexing.files import IndexFolder
 from pathkernel.indexing.index import Index
 from pathkernel.indexing.passes import Passes
 from pathkernel.indexing.path import ModelPath, most_models, trained_names
+from pathkernel.indexing.recorded import check_indexable, recipe_of_run, step_of
 from pathkernel.indexing.stand_in import most_stand_ins, stand_in
 from pathkernel.indexing.stored import StoredCorpus
+from pathkernel.replay.checks import check_same_model
+from pathkernel.store.recording import Recording
 from pathkernel.report import Render
 from pathkernel.results.subject import Display
 
@@ -55,6 +58,7 @@ def build_index(
         loss: ``loss(model, batch)`` gives one loss for each example, ``(B,)``, or for each token, ``(B, tokens)``.
             A loss that torch has reduced to its mean serves too.
         data: The training data: a DataLoader, a Dataset or a batch. Ids are positions in it, however a loader shuffles.
+            The folder of a recorded run gives its examples, ids and checkpoints, even if it cannot be replayed here.
         checkpoints: Models from during the training, earliest first: modules, state dicts or their files. About one
             for each epoch is best.
         base: For a fine-tuned model without checkpoints, the weights that fine-tuning began from, in the same forms.
@@ -79,13 +83,17 @@ def build_index(
         ...     pk.build_index(folder, model, loss, (x, y)).effects((x[:2], y[:2])).values.shape
         torch.Size([2, 50])
     """
-    model, loss = _prepared(model, loss)
-    folder = _folder(path)
-    models = ModelPath(model, loss, trained_names(model), memory_budget(memory, FlatModel(model).device))
+    model, recording = _unwrapped(model), _recording(data, model)
+    loss, folder = _per_example(loss, recording), _folder(path)
+    trained = trained_names(model) if recording is None else recording.trained
+    models = ModelPath(model, loss, trained, memory_budget(memory, FlatModel(model).device))
     losses = Passes(models, loss, "loss")
     with models.working():
-        corpus = as_corpus(data, losses.count_if_whole)
-        recipe = _recipe(models, losses, corpus, checkpoints, base)
+        corpus = as_corpus(data, losses.count_if_whole) if recording is None else RecordedCorpus(recording)
+        if recording is None or checkpoints or base is not None:
+            recipe = _recipe(models, losses, corpus, checkpoints, base)
+        else:
+            recipe = recipe_of_run(recording, models, step_of(recording, models))
         manifest = Build(folder, models, losses, corpus, keep_examples=keep_examples).run(recipe)
     if manifest.keeps_examples:
         corpus = StoredCorpus(folder, manifest)
@@ -122,8 +130,8 @@ def load_index(
     Examples:
         >>> pk.load_index("shoes.index", model, loss).top(queries, 5)  # doctest: +SKIP
     """
-    model, loss = _prepared(model, loss)
-    folder = _folder(path)
+    model, recording = _unwrapped(model), _recording(data, model)
+    loss, folder = _per_example(loss, recording), _folder(path)
     manifest = folder.read_manifest()
     if not manifest.complete:
         raise PathKernelError(f"The index in {folder.path} is unfinished. Build it again: it goes on where it stopped.")
@@ -136,19 +144,33 @@ def load_index(
     with models.working():
         identity.check_loss(manifest, models, losses, stored.probe)
         if data is not None:
-            given = as_corpus(data, losses.count_if_whole, manifest.rows)
+            given = as_corpus(data if recording is None else RecordedCorpus(recording), losses.count_if_whole, manifest.rows)
             identity.check_data(stored, given)
             corpus = stored if manifest.keeps_examples else given
         follow(folder, manifest, models)
     return Index(folder, manifest, models, losses, corpus, Display(render, classes))
 
 
-def _prepared(model: nn.Module, loss: Loss) -> tuple[nn.Module, Loss]:
+def _unwrapped(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise PathKernelError(f"The model must be a torch.nn.Module, but got {type(model).__name__}.")
+    return unwrap(model)
+
+
+def _per_example(loss: Loss, recording: Recording | None) -> Loss:
     if not callable(loss) or (isinstance(loss, nn.Module) and is_loss(loss)):
         raise PathKernelError("The loss must be a function loss(model, batch), which gives one loss for each example.")
-    return unwrap(model), unreduced(loss)
+    return unreduced(loss, time_first=recording is not None and recording.manifest.time_first)
+
+
+def _recording(data: Data, model: nn.Module) -> Recording | None:
+    """The run, if ``data`` is its folder."""
+    if not isinstance(data, str | os.PathLike):
+        return None
+    recording = Recording(Path(data).expanduser().absolute())
+    check_same_model(recording.manifest.model, FlatModel(unwrap(model)))
+    check_indexable(recording)
+    return recording
 
 
 def _folder(path: str | os.PathLike[str]) -> IndexFolder:
@@ -159,7 +181,7 @@ def _recipe(
     models: ModelPath, loss: Passes, corpus: Corpus, checkpoints: Sequence[Checkpoint], base: Checkpoint | None
 ) -> Recipe:
     start = None if base is None else base_weights(base, models)
-    earlier = earlier_weights(checkpoints, models, most_models(models) - 1)
+    earlier = earlier_weights(checkpoints, models, most_models(models.model) - 1)
     if earlier:
         route = Route(
             "checkpoints", f"{len(earlier)} checkpoint{'s' * (len(earlier) > 1)} and the final weights", earlier

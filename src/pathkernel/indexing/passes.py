@@ -59,6 +59,11 @@ class Passes:
         self._single: _Traits | None = None
 
     @property
+    def sign(self) -> int:
+        """Of the output that the function stands for. The default output is minus the loss."""
+        return -1 if self.name == "loss" else 1
+
+    @property
     def samples(self) -> bool:
         """Whether the function has been seen to draw random numbers."""
         return (self._traits or self._single or _Traits()).samples

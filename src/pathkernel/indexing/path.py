@@ -116,11 +116,11 @@ def trained_names(model: nn.Module) -> list[str]:
     return [name for name, each in floating.items() if each.requires_grad] or list(floating)
 
 
-def is_large(path: ModelPath) -> bool:
+def is_large(model: nn.Module) -> bool:
     """Whether gradients cost far more than anything that is done with their vectors."""
-    return sum(each.numel() for each in path.flat.tensors) >= _LARGE
+    return sum(each.numel() for each in model.parameters()) >= _LARGE
 
 
-def most_models(path: ModelPath) -> int:
+def most_models(model: nn.Module) -> int:
     """Each costs a pass over the data, and a gradient for each query."""
-    return 4 if is_large(path) else 10
+    return 4 if is_large(model) else 10

@@ -32,8 +32,6 @@ class Question:
 
     def __init__(self, projector: Projector, function: Passes, queries: Data) -> None:
         self._projector, self.function, self._queries = projector, function, queries
-        self._is_loss = function.name == "loss"
-        self._sign = -1 if self._is_loss else 1
         self._kept: list[tuple[Any, int]] = []  # what the result holds of each block, with its number of queries
         self._again: Data = None  # the blocks, for evaluating other models
 
@@ -50,7 +48,7 @@ class Question:
         """The outputs' gradients in the leading directions, averaged along the path, a block at a time."""
         first = 0
         for block in self.blocks():
-            vectors = self._sign * self._projector.averaged(self.function, block)
+            vectors = self.function.sign * self._projector.averaged(self.function, block)
             check_finite(vectors, first, "gradient")
             if keep:
                 self.keep(block, len(vectors))
@@ -65,12 +63,12 @@ class Question:
             raise PathKernelError("The gradient of a validation example is NaN or infinite. Check the set for NaN.")
         digests = [batch_digest(([], block))[0] for block in self._again]
         self._kept = [("".join(digests), count)]
-        return self._sign * vector
+        return self.function.sign * vector
 
     def subject(self, about: Subject) -> Subject:
         """``about``, asked this question."""
         path = self._projector.path
-        if self._is_loss:
+        if self.function.name == "loss":
             asked = Queries(path, log_likelihood(path.loss), None, 0, "the log-likelihood")
         else:
             asked = Queries(path, self.function.function, None, 0)
@@ -82,7 +80,7 @@ class Question:
         with self._projector.path.working():
             for block in self._again or [block for block, _ in self._kept]:
                 for piece in self.function.pieces(block):
-                    found.append(self._sign * self.function.values(piece, 0, model).detach())
+                    found.append(self.function.sign * self.function.values(piece, 0, model).detach())
         outputs = torch.cat(found)
         return outputs if self._again is None else outputs.mean()[None]
 

@@ -1,17 +1,20 @@
 """The index of a recorded run. It is made of the stored checkpoints, so it needs no replay."""
 
+import math
 import os
 import shutil
 import tempfile
 import weakref
+from functools import partial
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from pathkernel.core.errors import PathKernelError, ReplayError
 from pathkernel.indexing import identity
 from pathkernel.indexing.building import Build, Recipe, Route, follow
-from pathkernel.indexing.checkpoints import differences
+from pathkernel.indexing.checkpoints import differences, evenly_before_the_end
 from pathkernel.indexing.corpus import RecordedCorpus
 from pathkernel.indexing.files import IndexFolder
 from pathkernel.indexing.index import Index
@@ -25,14 +28,13 @@ from pathkernel.store.digests import digest_of
 from pathkernel.store.recording import Recording
 
 _LEAST_MODELS = 4
+_MOST_COMPARED = 16
 
 
 def index_of_run(replica: Replica, display: Display, memory: int) -> Index:
     """Builds the index of the replica's run in the run's folder, or opens the one that is there."""
     recording, loss = replica.recording, replica.loss
-    if not (recording.ids and recording.trained):
-        raise PathKernelError("This run trained on no example. Call rec.loss, backward and step inside `with`.")
-    recording.check_views()
+    check_indexable(recording)
     path = ModelPath(_final_model(replica), loss, recording.trained, memory)
     losses, corpus = Passes(path, loss, "loss"), RecordedCorpus(recording)
     digest = identity.model_digest(path.flat)
@@ -48,13 +50,41 @@ def index_of_run(replica: Replica, display: Display, memory: int) -> Index:
             identity.check_loss(manifest, path, losses, StoredCorpus(folder, manifest).probe)
             follow(folder, manifest, path)
         else:
-            steps = _steps(recording, most_models(path))
-            recipe = Recipe(digest_of(steps), max(2, len(steps)), lambda: _route(recording, path, steps))
+            recipe = recipe_of_run(recording, path, recording.steps)
             manifest = Build(folder, path, losses, corpus, keep_examples=False).run(recipe)
     index = Index(folder, manifest, path, losses, corpus, display)
     if scratch is not None:
         weakref.finalize(index, shutil.rmtree, scratch, ignore_errors=True)
     return index
+
+
+def check_indexable(recording: Recording) -> None:
+    if not (recording.ids and recording.trained):
+        raise PathKernelError("This run trained on no example. Call rec.loss, backward and step inside `with`.")
+    recording.check_views()
+
+
+def recipe_of_run(recording: Recording, path: ModelPath, end: int) -> Recipe:
+    """The path through the run's checkpoints before the step ``end``."""
+    steps = _steps(recording, end, most_models(path.model))
+    return Recipe(digest_of(steps), max(2, len(steps)), partial(_route, recording, path, steps))
+
+
+def step_of(recording: Recording, path: ModelPath) -> int:
+    """The step of the checkpoint that is nearest to the final model, which may be an earlier or an averaged one."""
+
+    def distance(one: Weights, other: Weights) -> float:
+        return math.hypot(*(float(torch.dist(one[name].float().cpu(), other[name].float().cpu())) for name in path.trained))
+
+    def parameters(step: int) -> Weights:
+        return start | recording.checkpoint(step).parameters
+
+    start, stored = recording.checkpoint(0).parameters, sorted(recording.checkpoints)
+    candidates = [0, *evenly_before_the_end(stored[1:-1], _MOST_COMPARED), stored[-1]]
+    nearest = min(reversed(candidates), key=lambda step: distance(parameters(step), path.final))
+    if not distance(parameters(nearest), path.final) < distance(parameters(nearest), start):
+        raise PathKernelError("The model's weights did not come from this run. Load the trained weights into it first.")
+    return nearest
 
 
 def _final_model(replica: Replica) -> nn.Module:
@@ -71,14 +101,14 @@ def _is_finished(folder: IndexFolder) -> bool:
     return folder.has_manifest() and folder.read_manifest().complete
 
 
-def _steps(recording: Recording, most: int) -> list[int]:
+def _steps(recording: Recording, end: int, most: int) -> list[int]:
     """The checkpoints before the final model: about one for each epoch, evenly spaced."""
-    epochs = round(recording.steps / len({new.step for new in recording.newcomers}))
+    epochs = round(end / len({new.step for new in recording.newcomers}))
     count = min(max(epochs, _LEAST_MODELS), most)
-    stored = [step for step in recording.checkpoints if 0 < step < recording.steps]
+    stored = [step for step in recording.checkpoints if 0 < step < end]
     if not stored:
         return []
-    wanted = [number * recording.steps / count for number in range(1, count)]
+    wanted = [number * end / count for number in range(1, count)]
     return sorted({min(stored, key=lambda step, at=at: abs(step - at)) for at in wanted})  # type: ignore[misc]
 
 

@@ -30,7 +30,7 @@ _ZERO_AT_FIRST = ("lora_B", "lora_embedding_A")  # the half of a LoRA adapter th
 
 
 def most_stand_ins(path: ModelPath) -> int:
-    return 2 if is_large(path) else 2 * _RESTARTS
+    return 2 if is_large(path.model) else 2 * _RESTARTS
 
 
 def stand_in(path: ModelPath, loss: Passes, corpus: Corpus, base: Weights | None) -> Route:
