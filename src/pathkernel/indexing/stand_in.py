@@ -7,6 +7,7 @@ are still learning say much more, and they need not be the very ones that traini
 import math
 import statistics
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,12 +20,21 @@ from pathkernel.indexing.corpus import ROWS, Corpus, Labelled, reseed, spread
 from pathkernel.indexing.passes import Passes
 from pathkernel.indexing.path import ModelPath, Weights, is_large
 
-# These three are shares of a weight matrix's root mean square.
-_SHRUNK, _NOISE, _LEARNING_RATE = 0.3, 0.4, 0.045
+
+class _Setback(NamedTuple):
+    """All three are shares of a weight matrix's root mean square."""
+
+    kept: float
+    noise: float
+    learning_rate: float
+
+
+_GENTLE, _HARSH = _Setback(0.4, 0.2, 0.035), _Setback(0.2, 0.5, 0.05)
 _LEAST_STEPS, _MOST_STEPS = 32, 256
 _RESTARTS = 3
 _HELD_OUT = 128  # examples
-_RECOVERED = 0.2  # of the way from the loss of a model that knows nothing to that of the user's
+# Shares of the way from the loss of a model that knows nothing to that of the user's.
+_RECOVERED, _UNHARMED = 0.2, 0.9
 _ON_THE_LINE = (1 / 3, 2 / 3)
 _ZERO_AT_FIRST = ("lora_B", "lora_embedding_A")  # the half of a LoRA adapter that starts at zero
 
@@ -78,7 +88,7 @@ def _before_fine_tuning(path: ModelPath, base: Weights) -> Weights:
 
 
 def _retrained(path: ModelPath, loss: Passes, corpus: Corpus) -> list[Weights]:
-    """The middles and the ends of a few short trainings, each from shrunken and noisy weights. Empty if one fails."""
+    """The middles and the ends of a few short trainings, each from shrunken and noisy weights, until one fails."""
     batches = len(corpus.groups)
     per_batch = len(corpus.ids) / batches
     held_out = spread(batches, min(math.ceil(_HELD_OUT / per_batch), max(1, batches // 8)))
@@ -95,12 +105,12 @@ def _retrained(path: ModelPath, loss: Passes, corpus: Corpus) -> list[Weights]:
 
     learned = held_out_loss({})
     blank = held_out_loss({name: torch.zeros_like(each) for name, each in path.trained.items() if each.ndim > 1})
-    middles, ends = [], []
+    middles, ends, setback = [], [], _GENTLE
     restarts = most_stand_ins(path) // 2
     with progress("Training a stand-in path", restarts * steps) as advance:
         for seed in range(restarts):
             reseed(seed, path.device)
-            trainee = _Trainee(path, loss)
+            trainee = _Trainee(path, loss, setback)
             ignorant = min(held_out_loss(trainee.weights()), math.inf if math.isnan(blank) else blank)
             stream = corpus.read_each(_shuffled(kept, steps * accumulated), view=seed + 1)
             for step in range(steps):
@@ -109,8 +119,11 @@ def _retrained(path: ModelPath, loss: Passes, corpus: Corpus) -> list[Weights]:
                     middles.append(trainee.weights())
                 advance()
             ends.append(trainee.weights())
-            if not held_out_loss(ends[-1]) <= ignorant - _RECOVERED * (ignorant - learned):
-                return []
+            gained = ignorant - held_out_loss(ends[-1])
+            if not gained >= _RECOVERED * (ignorant - learned):
+                return [*middles[:-1], *ends[:-1]]
+            if gained >= _UNHARMED * (ignorant - learned):  # too like the final model to add much
+                setback = _HARSH
     return [*middles, *ends]
 
 
@@ -122,7 +135,7 @@ def _shuffled(numbers: Sequence[int], count: int) -> list[int]:
 class _Trainee:
     """A copy of the final model that has forgotten most of what it knew, and learns it again with Adam."""
 
-    def __init__(self, path: ModelPath, loss: Passes) -> None:
+    def __init__(self, path: ModelPath, loss: Passes, setback: _Setback) -> None:
         self._path, self._loss = path, loss
         self._twin = ModelPath(path.model, path.loss, list(path.trained), path.memory)
         for module in self._twin.model.modules():
@@ -136,8 +149,8 @@ class _Trainee:
         with torch.no_grad():
             for parameter, size in zip(parameters, sizes, strict=True):
                 if size:
-                    parameter.mul_(_SHRUNK).add_(torch.randn_like(parameter), alpha=_NOISE * size)
-                groups.append({"params": [parameter], "lr": _LEARNING_RATE * (size or typical)})
+                    parameter.mul_(setback.kept).add_(torch.randn_like(parameter), alpha=setback.noise * size)
+                groups.append({"params": [parameter], "lr": setback.learning_rate * (size or typical)})
         self._optimizer = torch.optim.Adam(groups)
 
     def step(self, batches: Sequence[Labelled], seed: int) -> None:
