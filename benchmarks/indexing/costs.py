@@ -1,7 +1,6 @@
 """What an index costs to build and to ask, in CPU time on one thread, beside plain training and bergson's index."""
 
 import argparse
-import copy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import process_time

@@ -10,6 +10,7 @@ import math
 import random
 import re
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -25,10 +26,30 @@ REPEATS = 12  # of each fact in training; the other sentences come once
 RELATIONS = {  # as stated, in other words, and the answers
     ("was born in", "is a native of"): "Lisbon Paris Berlin Madrid Dublin Vienna Cairo Tokyo Moscow Boston Rome Oslo",
     ("plays the", "performs on the"): "trumpet piano violin guitar drums organ bass horn bell pipe keyboard drum",
-    ("works as a", "earns a living as a"): "doctor lawyer farmer teacher pilot nurse judge chef banker sailor clerk poet",
+    (
+        "works as a",
+        "earns a living as a",
+    ): "doctor lawyer farmer teacher pilot nurse judge chef banker sailor clerk poet",
     ("keeps a pet", "has a tame"): "dog cat rabbit horse goat snake frog mouse duck pig fox owl",
 }
-SYLLABLES = ["or", "van", "tul", "hes", "per", "qui", "bram", "zol", "lik", "mar", "ro", "dex", "nim", "fa", "gor", "el"]
+SYLLABLES = [
+    "or",
+    "van",
+    "tul",
+    "hes",
+    "per",
+    "qui",
+    "bram",
+    "zol",
+    "lik",
+    "mar",
+    "ro",
+    "dex",
+    "nim",
+    "fa",
+    "gor",
+    "el",
+]
 
 
 def world(people, seed):
@@ -36,7 +57,9 @@ def world(people, seed):
     draw, names = random.Random(seed), set()
     while len(names) < people:
         names.add(" ".join("".join(draw.sample(SYLLABLES, 2)).title() for _ in range(2)))
-    return [(name, *words, draw.choice(answers.split())) for name in sorted(names) for words, answers in RELATIONS.items()]
+    return [
+        (name, *words, draw.choice(answers.split())) for name in sorted(names) for words, answers in RELATIONS.items()
+    ]
 
 
 class Corpus:
@@ -71,7 +94,7 @@ class Corpus:
         order = sorted(range(len(self.rows)), key=lambda number: len(self.rows[number]["input_ids"]))
         groups = [order[start : start + 32] for start in range(0, len(order), 32)]
         random.Random(0).shuffle(groups)
-        return [collate([self.rows[number] for number in group], 0) for group in groups], sum(groups, [])
+        return [collate([self.rows[number] for number in group], 0) for group in groups], list(chain(*groups))
 
 
 def pretrained(corpus):

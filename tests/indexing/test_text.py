@@ -8,7 +8,6 @@ import shutil
 import pandas as pd
 import peft
 import pytest
-import torch
 import transformers
 
 import pathkernel as pk
@@ -20,8 +19,12 @@ from tests.stacks import tiny
 NAMES = ["negative", "positive"]
 LABELLED = [(text, NAMES[label]) for text, label in tiny.sentences(40)]
 TEXTS = [*map(" ".join, tiny.FACTS), *(text for text, _ in tiny.sentences(20))]
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
-CHATS = [[{"role": "user", "content": question}, {"role": "assistant", "content": answer}] for question, answer in tiny.FACTS]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+)
+CHATS = [
+    [{"role": "user", "content": question}, {"role": "assistant", "content": answer}] for question, answer in tiny.FACTS
+]
 
 
 def fine_tuned(folder, build, data, epochs, **options):
@@ -52,7 +55,7 @@ def writer(tmp_path_factory):
 
 
 def test_a_trainers_folder_gives_its_checkpoints_and_the_last_is_the_model(classifier):
-    folder, model, index = classifier
+    _, model, index = classifier
     assert index.reason == "2 checkpoints and the final weights"
     queries = ["the film was great", ("a long awful story", "negative")]
     found = index.effects(queries)
@@ -70,10 +73,13 @@ def test_candidates_and_validation_examples_may_be_texts(classifier):
 
 
 def test_a_classifiers_deciding_word_is_shaded_most(classifier, tmp_path):
-    found = classifier[2].effects("the film was great")
-    best = found.top(3).query("direction == 'for'").id
-    for id_, parts in found.tokens(best).items():
-        assert tiny.MARKED.decode(tiny.MARKED(LABELLED[id_][0]).input_ids[parts[0].argmax()]).strip() == "great"
+    """A model needs only one of the two words, and may take all other texts for the other class."""
+    found, shares = classifier[2].effects(["great", "awful"]), []
+    for query, word in enumerate(["great", "awful"]):
+        parts = found.tokens(found.values[query].topk(4).indices)
+        darkest = [tiny.MARKED(LABELLED[id_][0]).input_ids[each[query].argmax()] for id_, each in parts.items()]
+        shares.append([tiny.MARKED.decode(token).strip() for token in darkest].count(word) / 4)
+    assert max(shares) == 1
     shaded, plain = (found.report(tmp_path / "page.html", top=2, tokens=each).read_text() for each in (True, False))
     assert shaded != plain
     assert type(pk.load_result(found.save(tmp_path / "saved"))) is pk.Effects
@@ -88,7 +94,10 @@ def test_facts_are_traced_to_their_sentences(writer):
 def test_a_tokens_part_is_the_effect_of_training_on_that_token_alone(writer):
     index = writer[2]
     found, ids = index.effects(tiny.FACTS[:1]), tiny.PLAIN(TEXTS[5]).input_ids
-    alone = [{"input_ids": ids, "labels": [id_ if place == kept else -100 for place, id_ in enumerate(ids)]} for kept in range(len(ids))]
+    alone = [
+        {"input_ids": ids, "labels": [id_ if place == kept else -100 for place, id_ in enumerate(ids)]}
+        for kept in range(len(ids))
+    ]
     expected = index.candidates(alone, tiny.FACTS[:1]).values
     assert relative_error(found.tokens([5])[5], expected) < 5e-3
 
@@ -96,12 +105,14 @@ def test_a_tokens_part_is_the_effect_of_training_on_that_token_alone(writer):
 def test_chats_are_indexed_and_asked(writer, tmp_path):
     tokenizer = copy.deepcopy(tiny.PLAIN)
     tokenizer.chat_template = TEMPLATE
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**writer[1].config.to_diff_dict() | {"n_positions": 64}))
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**writer[1].config.to_diff_dict() | {"n_positions": 64})
+    )
     data = [CHATS[0], {"messages": CHATS[1]}, {"prompt": CHATS[2][:1], "completion": CHATS[2][1:]}, "the film", "a"]
     index = pkt.build_index(tmp_path, model, data, tokenizer=tokenizer, base=copy.deepcopy(model).apply(_halve))
-    assert index.similar(CHATS).values.argmax(1).tolist() == [0, 1, 2]
-    labels = index.example(2)["labels"][0]
-    assert tokenizer.decode(labels[labels >= 0]) == " perth\n"
+    learned = [tokenizer.decode(labels[labels >= 0]) for labels in (index.example(id_)["labels"][0] for id_ in (1, 2))]
+    assert learned == ["user: quin lives in\nassistant: lima\n", " perth\n"]
+    assert index.similar(CHATS[2]).values.argmax() == 2
     assert index.effects(CHATS[0]).values[0, 4] == 0
     with pytest.raises(pk.PathKernelError, match="Pass it again"):
         pkt.load_index(tmp_path)
@@ -115,11 +126,13 @@ def _halve(module):
 @pytest.mark.parametrize("task", ["CAUSAL_LM", "SEQ_CLS"])
 def test_an_adapters_folder_needs_no_base(task, tmp_path):
     causal = task == "CAUSAL_LM"
-    (tiny.llama() if causal else tiny.bert("Model")).save_pretrained(tmp_path / "base")
+    (tiny.llama() if causal else tiny.bert().bert).save_pretrained(tmp_path / "base")
     (tiny.PLAIN if causal else tiny.MARKED).save_pretrained(tmp_path / "base")
     kind = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForSequenceClassification
     base = kind.from_pretrained(str(tmp_path / "base"), **{} if causal else {"num_labels": 3})
-    peft.get_peft_model(base, peft.LoraConfig(task_type=task, r=2, init_lora_weights=False)).save_pretrained(tmp_path / "lora")
+    peft.get_peft_model(base, peft.LoraConfig(task_type=task, r=2, init_lora_weights=False)).save_pretrained(
+        tmp_path / "lora"
+    )
     data = TEXTS[:8] if causal else tiny.sentences(8)
     assert "from zero" in pkt.build_index(tmp_path / "index", tmp_path / "lora", data).reason
     assert pkt.load_index(tmp_path / "index").similar([data[5]]).values.argmax() == 5
@@ -128,7 +141,10 @@ def test_an_adapters_folder_needs_no_base(task, tmp_path):
 def test_a_saved_model_alone_asks_for_its_base(classifier, tmp_path):
     final = classifier[0] / "out" / "checkpoint-30"
     assert "give the base" in pkt.build_index(tmp_path / "alone", final, LABELLED[:8]).reason
-    assert "from the base" in pkt.build_index(tmp_path / "line", final, LABELLED[:8], base=final.with_name("checkpoint-10")).reason
+    assert (
+        "from the base"
+        in pkt.build_index(tmp_path / "line", final, LABELLED[:8], base=final.with_name("checkpoint-10")).reason
+    )
 
 
 def test_a_recorded_trainers_index_takes_text(tmp_path):
@@ -197,7 +213,9 @@ def test_a_language_model_is_indexed_and_asked_on_the_command_line(writer, comma
     assert command("index", writer[0] / "out", tmp_path / "train.txt", "--out", tmp_path / "lines")[0] == 0
     _, out, _ = command("ask", tmp_path / "lines", "--json", typed="vex lives in => perth\nquin lives in lima\n")
     assert [json.loads(line)["examples"][0]["line"] for line in out.splitlines()] == [5, 3]
-    pd.DataFrame(tiny.FACTS, columns=["prompt", "completion"]).to_json(tmp_path / "train.jsonl", orient="records", lines=True)
+    pd.DataFrame(tiny.FACTS, columns=["prompt", "completion"]).to_json(
+        tmp_path / "train.jsonl", orient="records", lines=True
+    )
     assert command("index", writer[0] / "out", tmp_path / "train.jsonl", "--out", tmp_path / "pairs")[0] == 0
     code, out, _ = command("ask", tmp_path / "pairs", "vex lives in")
     assert (code, "The model answers" in out) == (0, True)

@@ -31,7 +31,9 @@ class AskOptions:
 def ask(folder: Path, text: str | None, options: AskOptions) -> None:
     """Answers about ``text``, or else about each line that is typed or piped in."""
     if text is None and (options.report or options.answer):
-        raise PathKernelError(f"--report and --answer go with one text. Give it, or type lines as: text {ANSWER} answer")
+        raise PathKernelError(
+            f"--report and --answer go with one text. Give it, or type lines as: text {ANSWER} answer"
+        )
     if options.report is not None and options.report.exists():
         raise PathKernelError(f"{options.report} exists. Choose another name for the report.")
     asker = Asker(folder, options)
@@ -91,7 +93,9 @@ class Asker:
         if answer is None and not (self._text.causal and self._file["form"] == "texts"):
             found = self._index.answer(question)
             if found == "":
-                raise PathKernelError("The model answers nothing to this text. Give the answer to trace, with --answer.")
+                raise PathKernelError(
+                    "The model answers nothing to this text. Give the answer to trace, with --answer."
+                )
         else:
             found = answer if answer is None or self._text.causal else self._label(answer)
         is_value = self._text.task == "regression" and not given
@@ -126,7 +130,9 @@ class Asker:
             except ValueError:
                 raise PathKernelError(f"The model predicts a number, and {answer!r:.40} is none.") from None
         names = self._text.config.id2label
-        known = {str(number): name for number, name in names.items()} | {spelling(name): name for name in names.values()}
+        known = {str(number): name for number, name in names.items()} | {
+            spelling(name): name for name in names.values()
+        }
         if self._text.classes is None:
             return [known.get(spelling(part), part) for part in answer.split(";")]
         return answer if answer in names.values() else known.get(spelling(answer), answer)

@@ -62,7 +62,13 @@ def index(model: str, data: Path, out: Path, options: IndexOptions, style: Style
     folder = IndexFolder(built.path)
     folder.write_note(NOTE, {"name": data.name, "unit": found.unit, "rows": found.rows, "form": form})
     notes = [*found.notes, *(str(warning.message) for warning in caught)]
-    facts = {"out": str(out), "examples": len(found.rows), "source": built.source, "bytes": folder.size(), "notes": notes}
+    facts = {
+        "out": str(out),
+        "examples": len(found.rows),
+        "source": built.source,
+        "bytes": folder.size(),
+        "notes": notes,
+    }
     summary = f"Indexed {len(found.rows):,} examples, from {built.reason}. {out} takes {decimal(folder.size())}."
     closing = f'It holds the texts, so guard it as you do them. Next: pathkernel ask {quote(str(out))} "a text"'
     return Result(facts, [*notes, summary, closing])

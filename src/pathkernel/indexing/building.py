@@ -21,9 +21,9 @@ from pathkernel.indexing import identity
 from pathkernel.indexing.basis import SKETCH_WIDTH, Basis
 from pathkernel.indexing.corpus import Corpus, Labelled
 from pathkernel.indexing.curvature import CurvatureRows, check_examples, dimensions_for
-from pathkernel.indexing.files import IndexFolder, Manifest, Source
+from pathkernel.indexing.evaluator import Evaluator
+from pathkernel.indexing.files import IndexFolder, IndexManifest, Source
 from pathkernel.indexing.fitting import basis_bytes
-from pathkernel.indexing.passes import Passes
 from pathkernel.indexing.path import ModelPath, Weights
 from pathkernel.indexing.projection import Projector
 from pathkernel.indexing.stored import StoredCorpus, pack
@@ -64,12 +64,18 @@ class Build:
     """
 
     def __init__(
-        self, folder: IndexFolder, path: ModelPath, loss: Passes, corpus: Corpus, *, keep_examples: bool | None = None
+        self,
+        folder: IndexFolder,
+        path: ModelPath,
+        loss: Evaluator,
+        corpus: Corpus,
+        *,
+        keep_examples: bool | None = None,
     ) -> None:
         self._folder, self._path, self._loss, self._corpus = folder, path, loss, corpus
         self._keep_examples = keep_examples
 
-    def run(self, recipe: Recipe) -> Manifest:
+    def run(self, recipe: Recipe) -> IndexManifest:
         """Builds what is not there yet, and leaves the model on its path."""
         folder = self._folder
         if folder.is_foreign():
@@ -101,10 +107,10 @@ class Build:
     def _probe(self) -> Labelled | None:
         """A few examples to know the loss by. None if they cannot be stored."""
         ids, batch = self._corpus.read(0)
-        piece = next(self._loss.pieces(batch, len(ids), repeat=False))
-        losses = self._loss.raw(piece)
+        chunk = next(self._loss.chunks(batch, len(ids), repeat=False))
+        losses = self._loss.raw(chunk)
         if losses.shape == (len(losses),) * 2:
-            check_not_broadcast(self._path.model, self._path.loss, piece.batch, len(losses))
+            check_not_broadcast(self._path.model, self._path.loss, chunk.batch, len(losses))
         if self._loss.splits:
             ids, batch = ids[: 2 * SAMPLE], take(batch, slice(2 * SAMPLE), len(ids))
         try:
@@ -113,14 +119,14 @@ class Build:
             return None
         return ids, batch
 
-    def _plan(self, recipe: Recipe, survey: identity.DataSurvey, probe: Labelled | None) -> Manifest:
+    def _plan(self, recipe: Recipe, survey: identity.DataSurvey, probe: Labelled | None) -> IndexManifest:
         examples, batches = len(self._corpus.ids), len(self._corpus.groups)
         rows = max(map(len, self._corpus.groups))
         per_shard = min(max(examples // _SHARDS, _SMALLEST_SHARD), _LARGEST_SHARD)
         keep = self._keep_examples
         if keep is None:
             keep = survey.size <= _LARGEST_KEPT * examples
-        return Manifest(
+        return IndexManifest(
             architecture=identity.architecture(self._path.flat),
             trained=list(self._path.trained),
             model=identity.model_digest(self._path.flat),
@@ -134,7 +140,7 @@ class Build:
             keeps_examples=keep and probe is not None,
         )
 
-    def _size(self, manifest: Manifest, recipe: Recipe, survey: identity.DataSurvey) -> int:
+    def _size(self, manifest: IndexManifest, recipe: Recipe, survey: identity.DataSurvey) -> int:
         """About the bytes of the finished index."""
         trained = self._path.trained
         weights = sum(each.numel() for each in trained.values())
@@ -143,7 +149,7 @@ class Build:
         shared = recipe.most_earlier * bytes_in(trained.values()) + basis_bytes(trained, self._path.memory)
         return vectors + shared + 4 * dimensions**2 + survey.size * manifest.keeps_examples
 
-    def _begin(self, planned: Manifest, size: int) -> None:
+    def _begin(self, planned: IndexManifest, size: int) -> None:
         """Joins the build that is in the folder, or starts one. A stopped build of something else is replaced."""
         folder = self._folder
         self._manifest = folder.read_manifest() if folder.has_manifest() else planned
@@ -167,13 +173,13 @@ class Build:
         if not folder.has_manifest():
             folder.write_manifest(planned)
 
-    def _refuse_another(self, planned: Manifest) -> None:
+    def _refuse_another(self, planned: IndexManifest) -> None:
         if difference := self._difference(planned):
             raise PathKernelError(
                 f"{self._folder.path} holds an index of {difference}. Choose another folder, or delete that one."
             )
 
-    def _difference(self, planned: Manifest) -> str | None:
+    def _difference(self, planned: IndexManifest) -> str | None:
         found = self._manifest
         if (found.model, found.trained) != (planned.model, planned.trained):
             return "another model"
@@ -244,6 +250,6 @@ def view_at(path: ModelPath, model: int) -> int:
     return (model - path.middle) % len(path)
 
 
-def follow(folder: IndexFolder, manifest: Manifest, path: ModelPath) -> None:
+def follow(folder: IndexFolder, manifest: IndexManifest, path: ModelPath) -> None:
     """Puts the model on the index's path."""
     path.follow([folder.read(f"model-{number}", manifest) for number in range(manifest.models - 1)])

@@ -11,7 +11,7 @@ from pathkernel.core.batches import Batch, concatenate, form_of
 from pathkernel.core.queries import check_finite
 from pathkernel.indexing.basis import Gradients
 from pathkernel.indexing.corpus import ROWS, Corpus
-from pathkernel.indexing.passes import Passes
+from pathkernel.indexing.evaluator import Evaluator
 from pathkernel.indexing.projection import Projector
 from pathkernel.indexing.vectors import Vectors
 
@@ -30,13 +30,13 @@ class Cosines:
     """
 
     def __init__(
-        self, projector: Projector, sketches: Vectors, loss: Passes, corpus: Corpus, *, rescores: bool
+        self, projector: Projector, sketches: Vectors, loss: Evaluator, corpus: Corpus, *, rescores: bool
     ) -> None:
         self._projector, self._sketches, self._loss, self._corpus = projector, sketches, loss, corpus
         self._basis, self._model = projector.basis, projector.path.middle
         self._rescores = rescores
 
-    def of_queries(self, output: Passes, batch: Batch, first: int) -> Iterator[Tensor]:
+    def of_queries(self, output: Evaluator, batch: Batch, first: int) -> Iterator[Tensor]:
         """The ``(Q, N)`` cosines of a few queries at a time. ``first`` is the number of the batch's first query."""
         sign = output.sign
         for gradients, count in self._projector.gradients(output, batch, self._model):

@@ -14,8 +14,8 @@ from pathkernel.gradients import ExampleGradients
 from pathkernel.gradients.matmul import add_inner_products
 from pathkernel.indexing.basis import Basis, Gradients
 from pathkernel.indexing.corpus import Corpus, spread
+from pathkernel.indexing.evaluator import DRAWS, Evaluator
 from pathkernel.indexing.fitting import BasisFit, nan_gradient
-from pathkernel.indexing.passes import DRAWS, Passes
 from pathkernel.indexing.path import ModelPath, is_large
 from pathkernel.indexing.roots import losses_and_logits, root_values
 
@@ -30,7 +30,7 @@ _DAMPING_ON_A_PATH, _DAMPING_ALONE = 1.0, 3.0
 class CurvatureRows:
     """Per-example gradients whose second moment is the loss's Gauss-Newton matrix."""
 
-    def __init__(self, path: ModelPath, loss: Passes, corpus: Corpus) -> None:
+    def __init__(self, path: ModelPath, loss: Evaluator, corpus: Corpus) -> None:
         self._path, self._loss, self._corpus = path, loss, corpus
         self._gradients = ExampleGradients(path.trained)
         self._is_large = is_large(path.model)
@@ -82,10 +82,10 @@ class CurvatureRows:
         generator = torch.Generator(self._path.device).manual_seed(model)
         for ids, batch in self._corpus.read_each(numbers, view=model):
             done = 0
-            for piece in self._loss.pieces(batch, len(ids)):
-                losses, logits = losses_and_logits(self._path.model, partial(self._loss.raw, piece, model))
+            for chunk in self._loss.chunks(batch, len(ids)):
+                losses, logits = losses_and_logits(self._path.model, partial(self._loss.raw, chunk, model))
                 values = root_values(losses, logits, generator)
-                if piece.repeated:
+                if chunk.repeated:
                     values = values.sum()[None] / math.sqrt(DRAWS)
                 named = ids[done : done + len(values)]
                 check_examples(losses.detach().reshape(len(values), -1), named, "loss")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pathkernel.core.batches import Batch
-from pathkernel.indexing.passes import Passes
+from pathkernel.indexing.evaluator import Evaluator
 from pathkernel.indexing.path import ModelPath
 from pathkernel.indexing.projection import Projector
 
@@ -25,21 +25,21 @@ class Direction:
     weights: Mapping[str, Tensor]
 
     @staticmethod
-    def of_effects(projector: Projector, inverse: Tensor, output: Passes, query: Batch) -> "Direction":
+    def of_effects(projector: Projector, inverse: Tensor, output: Evaluator, query: Batch) -> "Direction":
         """The one that gives effects, at each model of the path."""
         vector = output.sign * projector.averaged(output, query)[0]
         solved = -(inverse @ vector.cpu()).to(vector)
         return Direction(projector.path, projector.basis.expanded(solved))
 
     @staticmethod
-    def of_similarity(projector: Projector, output: Passes, query: Batch) -> "Direction":
+    def of_similarity(projector: Projector, output: Evaluator, query: Batch) -> "Direction":
         """The one that gives cosines at the middle model, but for the lengths of the two gradients."""
         gradients, _ = next(projector.gradients(output, query, projector.path.middle))
         twice = projector.basis.whitened(projector.basis.whitened(gradients))
         return Direction(projector.path, {name: -output.sign * each.dense()[0] for name, each in twice.items()})
 
     def derivatives(self, compute: Callable[[nn.Module], Tensor], model: int) -> Tensor:
-        """Of each element of ``compute(model)``. A gradient is linear in its elements' weights, which gives them all."""
+        """Of each element of ``compute(model)``. A gradient is linear in the elements' weights, which gives all."""
         self.path.go_to(model)
         with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
             values = compute(self.path.model)

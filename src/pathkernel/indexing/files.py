@@ -30,7 +30,7 @@ Source = Literal["run", "checkpoints", "stand-in path", "final weights"]
 
 
 @dataclass(frozen=True)
-class Manifest:
+class IndexManifest:
     """What an index was built from, and how far the build has come. Digests are XXH3."""
 
     architecture: dict[str, str]  # each parameter's shape and type
@@ -72,7 +72,7 @@ class IndexFolder:
             return False
         return not self.path.is_dir() or any(each.name != _WORK for each in self.path.iterdir())
 
-    def read_manifest(self) -> Manifest:
+    def read_manifest(self) -> IndexManifest:
         file = self.path / MANIFEST
         if not file.is_file():
             raise FormatError(f"{self.path} is not an index: it has no {MANIFEST}. Give the folder that was built.")
@@ -87,9 +87,9 @@ class IndexFolder:
             )
         if digest != _digest_of(fields):
             raise _damaged(file)
-        return Manifest(**fields)
+        return IndexManifest(**fields)
 
-    def write_manifest(self, manifest: Manifest) -> None:
+    def write_manifest(self, manifest: IndexManifest) -> None:
         fields = dataclasses.asdict(manifest)
         text = json.dumps({"version": VERSION, **fields, "xxh3": _digest_of(fields)}, indent=1)
         self._publish(self.path / MANIFEST, lambda draft: draft.write_text(text, encoding="utf-8"))
@@ -113,13 +113,13 @@ class IndexFolder:
             pass
         raise _damaged(file)
 
-    def write(self, name: str, tensors: Mapping[str, Tensor], manifest: Manifest) -> None:
+    def write(self, name: str, tensors: Mapping[str, Tensor], manifest: IndexManifest) -> None:
         plain = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
         digests = {key: xxh3_64_hexdigest(raw(tensor)) for key, tensor in plain.items()}
         metadata = {"index": manifest.identity, "name": name, "xxh3": json.dumps(digests)}
         self._publish(self._file(name), lambda draft: safetensors.torch.save_file(plain, draft, metadata))
 
-    def read(self, name: str, manifest: Manifest) -> Mapping[str, Tensor]:
+    def read(self, name: str, manifest: IndexManifest) -> Mapping[str, Tensor]:
         """The file's tensors, mapped into memory. Each is checked when it is first used."""
         file = self._file(name)
         try:

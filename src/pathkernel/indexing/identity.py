@@ -13,8 +13,8 @@ from pathkernel.core.errors import PathKernelError
 from pathkernel.core.models import FlatModel
 from pathkernel.core.progress import progress
 from pathkernel.indexing.corpus import Corpus, Labelled, spread
-from pathkernel.indexing.files import Manifest
-from pathkernel.indexing.passes import Passes
+from pathkernel.indexing.evaluator import Evaluator
+from pathkernel.indexing.files import IndexManifest
 from pathkernel.indexing.path import ModelPath
 from pathkernel.indexing.stored import StoredCorpus
 from pathkernel.store.codec import raw
@@ -43,7 +43,7 @@ def model_digest(flat: FlatModel) -> str:
     return weights_digest([flat.parameters | buffers])
 
 
-def check_model(manifest: Manifest, flat: FlatModel) -> None:
+def check_model(manifest: IndexManifest, flat: FlatModel) -> None:
     given = architecture(flat)
     for name in manifest.architecture | given:
         if given.get(name) != manifest.architecture.get(name):
@@ -58,20 +58,20 @@ def check_model(manifest: Manifest, flat: FlatModel) -> None:
         )
 
 
-def probe_losses(path: ModelPath, loss: Passes, probe: Labelled | None) -> list[float]:
+def probe_losses(path: ModelPath, loss: Evaluator, probe: Labelled | None) -> list[float]:
     """With the weights halved, since all losses are near zero on examples that a model has learned."""
     if probe is None:
         return []
     ids, batch = probe
     path.take({name: path.final[name] / 2 for name in path.trained})
     try:
-        values = [loss.values(piece).detach() for piece in loss.pieces(batch, len(ids))]
+        values = [loss.values(chunk).detach() for chunk in loss.chunks(batch, len(ids))]
     finally:
         path.take({})
     return torch.cat(values).float().nan_to_num(0.0, 0.0, 0.0).tolist()
 
 
-def check_loss(manifest: Manifest, path: ModelPath, loss: Passes, probe: Labelled | None) -> None:
+def check_loss(manifest: IndexManifest, path: ModelPath, loss: Evaluator, probe: Labelled | None) -> None:
     if not is_same_loss(manifest, probe_losses(path, loss, probe), path.device):
         raise PathKernelError(
             "The loss gives other values than the one that was indexed, or the model computes something else with the "
@@ -79,7 +79,7 @@ def check_loss(manifest: Manifest, path: ModelPath, loss: Passes, probe: Labelle
         )
 
 
-def is_same_loss(manifest: Manifest, losses: list[float], device: torch.device) -> bool:
+def is_same_loss(manifest: IndexManifest, losses: list[float], device: torch.device) -> bool:
     if manifest.probe_device not in (None, device.type):  # another device draws other numbers
         return True
     if len(losses) != len(manifest.probe):

@@ -24,11 +24,11 @@ from pathkernel.indexing.basis import Basis
 from pathkernel.indexing.corpus import Corpus, as_corpus
 from pathkernel.indexing.cosines import SHORTLIST, Cosines
 from pathkernel.indexing.curvature import check_examples, in_blocks
-from pathkernel.indexing.files import IndexFolder, Manifest, Source
-from pathkernel.indexing.passes import Passes
+from pathkernel.indexing.evaluator import Evaluator
+from pathkernel.indexing.files import IndexFolder, IndexManifest, Source
 from pathkernel.indexing.path import ModelPath
 from pathkernel.indexing.projection import Projector
-from pathkernel.indexing.questions import Question
+from pathkernel.indexing.questions import QueryStream
 from pathkernel.indexing.results import Candidates, SketchedSimilarity
 from pathkernel.indexing.stored import StoredCorpus
 from pathkernel.indexing.vectors import EFFECTS, SKETCHES, Vectors
@@ -53,13 +53,19 @@ class Index:
     """
 
     def __init__(
-        self, folder: IndexFolder, manifest: Manifest, path: ModelPath, loss: Passes, corpus: Corpus, display: Display
+        self,
+        folder: IndexFolder,
+        manifest: IndexManifest,
+        path: ModelPath,
+        loss: Evaluator,
+        corpus: Corpus,
+        display: Display,
     ) -> None:
         self._folder, self._manifest, self._path, self._loss, self._corpus = folder, manifest, path, loss, corpus
         self._projector = Projector(path, Basis.restore(folder.read("basis", manifest), path.device))
         shards = [folder.read(f"vectors-{shard}", manifest) for shard in range(len(manifest.shards) - 1)]
         self._effects, self._sketches = Vectors(shards, EFFECTS), Vectors(shards, SKETCHES)
-        self._output: Passes | None = None  # the latest, with what is known about it
+        self._output: Evaluator | None = None  # the latest, with what is known about it
         self.subject = Subject(corpus, display)
 
     @property
@@ -226,16 +232,16 @@ class Index:
     def _inverse(self) -> Tensor:
         return self._folder.read("curvature", self._manifest)["inverse"]
 
-    def _question(self, queries: Data, output: Output | None) -> Question:
+    def _question(self, queries: Data, output: Output | None) -> QueryStream:
         if output is None:
-            return Question(self._projector, self._loss, queries)
+            return QueryStream(self._projector, self._loss, queries)
         if not callable(output):
             raise PathKernelError(f"output={output!r} is not a function. Give output(model, batch) -> (Q,), or None.")
         if self._output is None or self._output.function != output:
-            self._output = Passes(self._path, output, "output")
-        return Question(self._projector, self._output, queries)
+            self._output = Evaluator(self._path, output, "output")
+        return QueryStream(self._projector, self._output, queries)
 
-    def _effects_of(self, question: Question, vectors: Tensor) -> Effects:
+    def _effects_of(self, question: QueryStream, vectors: Tensor) -> Effects:
         values = allocate((len(vectors), self._manifest.examples), self._dtype, self._path.memory)
         for block, rows in zip(vectors.split(_QUERIES_AT_ONCE), values.split(_QUERIES_AT_ONCE), strict=True):
             for columns, products in self._effects.products(block):

@@ -18,17 +18,17 @@ from pathkernel.indexing import identity
 from pathkernel.indexing.building import Build, Recipe, Route, follow
 from pathkernel.indexing.checkpoints import Checkpoint, base_weights, earlier_weights
 from pathkernel.indexing.corpus import Corpus, RecordedCorpus, as_corpus
+from pathkernel.indexing.evaluator import Evaluator
 from pathkernel.indexing.files import IndexFolder
 from pathkernel.indexing.index import Index
-from pathkernel.indexing.passes import Passes
 from pathkernel.indexing.path import ModelPath, most_models, trained_names
 from pathkernel.indexing.recorded import check_indexable, recipe_of_run, step_of
 from pathkernel.indexing.stand_in import most_stand_ins, stand_in
 from pathkernel.indexing.stored import StoredCorpus
 from pathkernel.replay.checks import check_same_model
-from pathkernel.store.recording import Recording
 from pathkernel.report import Render
 from pathkernel.results.subject import Display
+from pathkernel.store.recording import Recording
 
 
 def build_index(
@@ -87,7 +87,7 @@ def build_index(
     loss, folder = _per_example(loss, recording), _folder(path)
     trained = trained_names(model) if recording is None else recording.trained
     models = ModelPath(model, loss, trained, memory_budget(memory, FlatModel(model).device))
-    losses = Passes(models, loss, "loss")
+    losses = Evaluator(models, loss, "loss")
     with models.working():
         corpus = as_corpus(data, losses.count_if_whole) if recording is None else RecordedCorpus(recording)
         if recording is None or checkpoints or base is not None:
@@ -138,13 +138,15 @@ def load_index(
     flat = FlatModel(model)
     identity.check_model(manifest, flat)
     models = ModelPath(model, loss, manifest.trained, memory_budget(memory, flat.device))
-    losses = Passes(models, loss, "loss")
+    losses = Evaluator(models, loss, "loss")
     stored = StoredCorpus(folder, manifest)
     corpus: Corpus = stored
     with models.working():
         identity.check_loss(manifest, models, losses, stored.probe)
         if data is not None:
-            given = as_corpus(data if recording is None else RecordedCorpus(recording), losses.count_if_whole, manifest.rows)
+            given = as_corpus(
+                data if recording is None else RecordedCorpus(recording), losses.count_if_whole, manifest.rows
+            )
             identity.check_data(stored, given)
             corpus = stored if manifest.keeps_examples else given
         follow(folder, manifest, models)
@@ -178,7 +180,7 @@ def _folder(path: str | os.PathLike[str]) -> IndexFolder:
 
 
 def _recipe(
-    models: ModelPath, loss: Passes, corpus: Corpus, checkpoints: Sequence[Checkpoint], base: Checkpoint | None
+    models: ModelPath, loss: Evaluator, corpus: Corpus, checkpoints: Sequence[Checkpoint], base: Checkpoint | None
 ) -> Recipe:
     start = None if base is None else base_weights(base, models)
     earlier = earlier_weights(checkpoints, models, most_models(models.model) - 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 from pathkernel.core.batches import Batch, batch_size
 from pathkernel.gradients import Dense, ExampleGradients, widened
 from pathkernel.indexing.basis import Basis, Gradients
-from pathkernel.indexing.passes import Passes
+from pathkernel.indexing.evaluator import Evaluator
 from pathkernel.indexing.path import ModelPath
 
 
@@ -20,16 +20,16 @@ class Projector:
         self._gradients = ExampleGradients(path.trained)
 
     def gradients(
-        self, function: Passes, batch: Batch, model: int, count: int | None = None
+        self, function: Evaluator, batch: Batch, model: int, count: int | None = None
     ) -> Iterator[tuple[Gradients, int]]:
         """At one model, the per-example gradients of a few examples at a time, with their number."""
         self.path.go_to(model)
-        for piece in function.pieces(batch, count):
+        for chunk in function.chunks(batch, count):
             self.path.go_to(model)  # the caller may have moved it
-            values = function.values(piece, model)
+            values = function.values(chunk, model)
             yield self._gradients(values), len(values)
 
-    def averaged(self, function: Passes, batch: Batch, count: int | None = None) -> Tensor:
+    def averaged(self, function: Evaluator, batch: Batch, count: int | None = None) -> Tensor:
         """Each example's gradient in the leading directions, averaged along the path, ``(B, D)``."""
         if (count or batch_size(batch)) == 1:
             vector, found = self.mean(function, lambda: [batch])
@@ -41,7 +41,7 @@ class Projector:
             total = total.add(torch.cat(parts), alpha=share)
         return total
 
-    def mean(self, function: Passes, batches: Callable[[], Iterable[Batch]]) -> tuple[Tensor, int]:
+    def mean(self, function: Evaluator, batches: Callable[[], Iterable[Batch]]) -> tuple[Tensor, int]:
         """The mean of those vectors, ``(1, D)``, and the number of examples. It needs no per-example gradients."""
         names, parameters = list(self.path.trained), list(self.path.trained.values())
         totals: dict[str, Tensor] = {}
@@ -50,8 +50,8 @@ class Projector:
             self.path.go_to(model)
             count = 0
             for batch in batches():
-                for piece in function.pieces(batch):
-                    values = function.values(piece, model)
+                for chunk in function.chunks(batch):
+                    values = function.values(chunk, model)
                     count += len(values)
                     found = torch.autograd.grad(values.sum(), parameters, allow_unused=True)
                     _add_to(totals, dict(zip(names, found, strict=True)), share)

@@ -13,15 +13,15 @@ from pathkernel.core.data import Batches, Data, blocks
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.losses import log_likelihood
 from pathkernel.core.queries import Queries, check_finite
+from pathkernel.indexing.evaluator import Evaluator
 from pathkernel.indexing.identity import batch_digest
-from pathkernel.indexing.passes import Passes
 from pathkernel.indexing.projection import Projector
 from pathkernel.results import Subject
 
 _BLOCK = 512
 
 
-class Question:
+class QueryStream:
     """Queries with their output. Use it inside ``projector.path.working()``.
 
     Args:
@@ -30,7 +30,7 @@ class Question:
         queries: A batch, a Dataset or a loader.
     """
 
-    def __init__(self, projector: Projector, function: Passes, queries: Data) -> None:
+    def __init__(self, projector: Projector, function: Evaluator, queries: Data) -> None:
         self._projector, self.function, self._queries = projector, function, queries
         self._kept: list[tuple[Any, int]] = []  # what the result holds of each block, with its number of queries
         self._again: Data = None  # the blocks, for evaluating other models
@@ -79,8 +79,8 @@ class Question:
         found = []
         with self._projector.path.working():
             for block in self._again or [block for block, _ in self._kept]:
-                for piece in self.function.pieces(block):
-                    found.append(self.function.sign * self.function.values(piece, 0, model).detach())
+                for chunk in self.function.chunks(block):
+                    found.append(self.function.sign * self.function.values(chunk, 0, model).detach())
         outputs = torch.cat(found)
         return outputs if self._again is None else outputs.mean()[None]
 

@@ -16,9 +16,9 @@ from pathkernel.indexing import identity
 from pathkernel.indexing.building import Build, Recipe, Route, follow
 from pathkernel.indexing.checkpoints import differences, evenly_before_the_end
 from pathkernel.indexing.corpus import RecordedCorpus
+from pathkernel.indexing.evaluator import Evaluator
 from pathkernel.indexing.files import IndexFolder
 from pathkernel.indexing.index import Index
-from pathkernel.indexing.passes import Passes
 from pathkernel.indexing.path import ModelPath, Weights, most_models
 from pathkernel.indexing.stand_in import line_from
 from pathkernel.indexing.stored import StoredCorpus
@@ -36,7 +36,7 @@ def index_of_run(replica: Replica, display: Display, memory: int) -> Index:
     recording, loss = replica.recording, replica.loss
     check_indexable(recording)
     path = ModelPath(_final_model(replica), loss, recording.trained, memory)
-    losses, corpus = Passes(path, loss, "loss"), RecordedCorpus(recording)
+    losses, corpus = Evaluator(path, loss, "loss"), RecordedCorpus(recording)
     digest = identity.model_digest(path.flat)
     # A run that goes on, or is opened at an earlier step, has another model and so another index.
     folder = IndexFolder(recording.path / f"index-{digest}")
@@ -74,7 +74,9 @@ def step_of(recording: Recording, path: ModelPath) -> int:
     """The step of the checkpoint that is nearest to the final model, which may be an earlier or an averaged one."""
 
     def distance(one: Weights, other: Weights) -> float:
-        return math.hypot(*(float(torch.dist(one[name].float().cpu(), other[name].float().cpu())) for name in path.trained))
+        return math.hypot(
+            *(float(torch.dist(one[name].float().cpu(), other[name].float().cpu())) for name in path.trained)
+        )
 
     def parameters(step: int) -> Weights:
         return start | recording.checkpoint(step).parameters

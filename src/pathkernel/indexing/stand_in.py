@@ -17,7 +17,7 @@ from pathkernel.core.progress import progress
 from pathkernel.indexing.building import Route
 from pathkernel.indexing.checkpoints import differences
 from pathkernel.indexing.corpus import ROWS, Corpus, Labelled, reseed, spread
-from pathkernel.indexing.passes import Passes
+from pathkernel.indexing.evaluator import Evaluator
 from pathkernel.indexing.path import ModelPath, Weights, is_large
 
 
@@ -43,7 +43,7 @@ def most_stand_ins(path: ModelPath) -> int:
     return 2 if is_large(path.model) else 2 * _RESTARTS
 
 
-def stand_in(path: ModelPath, loss: Passes, corpus: Corpus, base: Weights | None) -> Route:
+def stand_in(path: ModelPath, loss: Evaluator, corpus: Corpus, base: Weights | None) -> Route:
     """Models to average over before the final one, or none where that alone is better."""
     if base is not None or _adapters(path):
         origin = "the base" if base else "zero"
@@ -87,7 +87,7 @@ def _before_fine_tuning(path: ModelPath, base: Weights) -> Weights:
     return {name: torch.zeros_like(path.final[name]) for name in new} | dict(base)
 
 
-def _retrained(path: ModelPath, loss: Passes, corpus: Corpus) -> list[Weights]:
+def _retrained(path: ModelPath, loss: Evaluator, corpus: Corpus) -> list[Weights]:
     """The middles and the ends of a few short trainings, each from shrunken and noisy weights, until one fails."""
     batches = len(corpus.groups)
     per_batch = len(corpus.ids) / batches
@@ -98,8 +98,8 @@ def _retrained(path: ModelPath, loss: Passes, corpus: Corpus) -> list[Weights]:
 
     def held_out_loss(weights: Weights) -> float:
         path.take(weights)
-        pieces = (piece for ids, batch in corpus.read_each(held_out) for piece in loss.pieces(batch, len(ids)))
-        total = sum(float(loss.values(piece).detach().float().sum()) for piece in pieces)
+        chunks = (chunk for ids, batch in corpus.read_each(held_out) for chunk in loss.chunks(batch, len(ids)))
+        total = sum(float(loss.values(chunk).detach().float().sum()) for chunk in chunks)
         path.take({})
         return total
 
@@ -135,7 +135,7 @@ def _shuffled(numbers: Sequence[int], count: int) -> list[int]:
 class _Trainee:
     """A copy of the final model that has forgotten most of what it knew, and learns it again with Adam."""
 
-    def __init__(self, path: ModelPath, loss: Passes, setback: _Setback) -> None:
+    def __init__(self, path: ModelPath, loss: Evaluator, setback: _Setback) -> None:
         self._path, self._loss = path, loss
         self._twin = ModelPath(path.model, path.loss, list(path.trained), path.memory)
         for module in self._twin.model.modules():
@@ -156,8 +156,8 @@ class _Trainee:
     def step(self, batches: Sequence[Labelled], seed: int) -> None:
         self._optimizer.zero_grad()
         for ids, batch in batches:
-            for piece in self._loss.pieces(batch, len(ids), repeat=False):
-                self._loss.raw(piece, seed, self._twin.model).sum().div(ROWS).backward()
+            for chunk in self._loss.chunks(batch, len(ids), repeat=False):
+                self._loss.raw(chunk, seed, self._twin.model).sum().div(ROWS).backward()
         for parameter in self._twin.trained.values():
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()

@@ -13,7 +13,7 @@ from torch import Tensor
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.ids import Id
 from pathkernel.indexing.corpus import Corpus, Labelled
-from pathkernel.indexing.files import IndexFolder, Manifest
+from pathkernel.indexing.files import IndexFolder, IndexManifest
 from pathkernel.store.codec import decode, encode
 
 
@@ -44,7 +44,7 @@ def _as_tensor(data: bytes | bytearray) -> Tensor:
 class StoredCorpus(Corpus):
     """The examples in an index's folder. It knows the ids even where the examples were too large to keep."""
 
-    def __init__(self, folder: IndexFolder, manifest: Manifest) -> None:
+    def __init__(self, folder: IndexFolder, manifest: IndexManifest) -> None:
         self._folder, self._manifest = folder, manifest
         self._data = folder.read("data", manifest)
         self._shard = lru_cache(maxsize=None)(self._open)

@@ -47,7 +47,9 @@ def read_texts(path: Path, text: Sequence[str], target: str | None, style: Style
     if text:
         names = [column_named(text[0], columns)]
     elif target is not None:
-        names = [_one_of([*_TEXTS, "prompt", "question"], [name for name in columns if name != target], "texts", "--text")]
+        names = [
+            _one_of([*_TEXTS, "prompt", "question"], [name for name in columns if name != target], "texts", "--text")
+        ]
     else:
         pairs = ([find_column(name, columns) for name in pair] for pair in _PAIRS)
         pair = next((pair for pair in pairs if all(pair)), None)
@@ -83,7 +85,9 @@ def read_labelled_texts(
     notes = [*grid.notes, f"Read the texts in {' and '.join(map(repr, names))}, and the labels in {target!r}."]
     found = _without_gaps(path, [*texts, label_texts(grid.cells[target])], "row", notes)
     labels = _labels([example[-1] for example in found.examples], found.rows, classes, several)
-    examples = [(each[0] if len(names) == 1 else each[:2], label) for each, label in zip(found.examples, labels, strict=True)]
+    examples = [
+        (each[0] if len(names) == 1 else each[:2], label) for each, label in zip(found.examples, labels, strict=True)
+    ]
     return TextExamples(examples, found.rows, found.unit, found.notes)
 
 
@@ -119,14 +123,16 @@ def _labels(cells: list[str], rows: list[int], classes: Mapping[int, str] | None
     if classes is None:
         values = pd.to_numeric(pd.Series(cells, index=rows), errors="coerce")
         if values.isna().any():
-            raise PathKernelError(f"The model predicts a number, but the label in row {values.isna().idxmax()} is none.")
+            raise PathKernelError(
+                f"The model predicts a number, but the label in row {values.isna().idxmax()} is none."
+            )
         return values.astype(float).tolist()
     parts = [[part.strip() for part in cell.split(JOINERS[0].strip())] if several else [cell.strip()] for cell in cells]
     distinct = sorted({part for each in parts for part in each})
     numbers = {name: number for number, name in classes.items()}
     spelled = dict(zip(distinct, known_labels(pd.Series(distinct), list(numbers)), strict=True))
     found = {cell: numbers[name] for cell, name in spelled.items() if name in numbers}
-    if not found or set(distinct) <= set(map(str, classes)) and len(found) < len(distinct):
+    if not found or (set(distinct) <= set(map(str, classes)) and len(found) < len(distinct)):
         found = {str(number): number for number in classes}
     for row, each in zip(rows, parts, strict=True):
         if unknown := [part for part in each if part not in found]:

@@ -21,11 +21,12 @@ from pathkernel.indexing.path import most_models
 from pathkernel.transformers.metadata import RUN
 
 _ADAPTER = "adapter_config.json"
+_HEADS = (".classifier.weight", ".score.weight", ".out_proj.weight")
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedModel:
     """Where a model is: a folder, or a name on the hub. Only safetensors are read, and no code of the model's."""
 
     location: str
@@ -33,22 +34,22 @@ class Saved:
     checkpoints: list[Path] = field(default_factory=list)  # earliest first
 
     @staticmethod
-    def at(location: str | Path, device: torch.device, dtype: str | None = None) -> "Saved":
+    def at(location: str | Path, device: torch.device, dtype: str | None = None) -> "SavedModel":
         """In a Trainer's output folder, the final model is the one saved there, or else the last checkpoint."""
         dtype = dtype or ("float32" if device.type == "cpu" else "auto")  # a CPU is slow in half precision
         folder = Path(location).expanduser()
         if not folder.is_dir():
             if folder.exists():
                 raise PathKernelError(f"{folder} is a file. Give the folder that save_pretrained or a Trainer wrote.")
-            return Saved(str(location), dtype)
+            return SavedModel(str(location), dtype)
         folder = folder.absolute()
         steps = {int(match[1]): each for each in folder.iterdir() if (match := _CHECKPOINT.fullmatch(each.name))}
         checkpoints = [steps[step] for step in sorted(steps) if _holds_a_model(steps[step])]
         if _holds_a_model(folder):
-            return Saved(str(folder), dtype, _up_to_the_best(checkpoints))
+            return SavedModel(str(folder), dtype, _up_to_the_best(checkpoints))
         if checkpoints:
             *earlier, last = _up_to_the_best(checkpoints)
-            return Saved(str(last), dtype, earlier)
+            return SavedModel(str(last), dtype, earlier)
         fix = "Use pathkernel.transformers.load(folder).index()." if (folder / RUN).is_dir() else "Save one there."
         raise PathKernelError(f"{folder} holds neither a saved model nor a checkpoint. {fix}")
 
@@ -82,7 +83,7 @@ class Saved:
         """The trained weights of as many checkpoints as the index will use."""
         states = []
         for folder in evenly_before_the_end(self.checkpoints, most_models(model) - 1):
-            twin = Saved(str(folder), self.dtype).model()
+            twin = SavedModel(str(folder), self.dtype).model()
             trained = {name for name, each in twin.named_parameters() if each.requires_grad}
             kept = trained if hasattr(twin, "peft_config") else twin.state_dict().keys()
             states.append({name: each for name, each in twin.state_dict().items() if name in kept})
@@ -93,9 +94,14 @@ class Saved:
         folder = Path(self.location)
         if (folder / "config.json").is_file():
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            return {"id2label": config.id2label, "problem_type": config.problem_type, "pad_token_id": config.pad_token_id}
+            return {
+                "id2label": config.id2label,
+                "problem_type": config.problem_type,
+                "pad_token_id": config.pad_token_id,
+            }
         with safe_open(folder / "adapter_model.safetensors", "pt") as file:
-            heads = [key for key in file.keys() if key.endswith((".classifier.weight", ".score.weight", ".out_proj.weight"))]  # noqa: SIM118
+            keys = file.keys()
+            heads = [key for key in keys if key.endswith(_HEADS)]
             return {"num_labels": file.get_slice(heads[0]).get_shape()[0]} if heads else {}
 
 
@@ -122,7 +128,9 @@ def freeze_unchanged(model: nn.Module, earlier: Any) -> None:
 
 def read_tokenizer(location: str, *, download: bool) -> Any:
     with _reading(str(location)):
-        return transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=False, local_files_only=not download)
+        return transformers.AutoTokenizer.from_pretrained(
+            location, trust_remote_code=False, local_files_only=not download
+        )
 
 
 def _holds_a_model(folder: Path) -> bool:

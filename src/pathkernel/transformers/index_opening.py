@@ -19,8 +19,8 @@ from pathkernel.indexing.checkpoints import Checkpoint
 from pathkernel.indexing.files import IndexFolder
 from pathkernel.transformers import losses as heads
 from pathkernel.transformers.index import TextIndex, longest_text
-from pathkernel.transformers.index_data import ExampleReader, TextCorpus, text_and_answer
-from pathkernel.transformers.index_models import Saved, base_state, freeze_unchanged, read_tokenizer
+from pathkernel.transformers.index_data import ExampleReader, TextCorpus
+from pathkernel.transformers.index_models import SavedModel, base_state, freeze_unchanged, read_tokenizer
 from pathkernel.transformers.queries import QueryEncoder
 from pathkernel.transformers.text import Text
 
@@ -128,10 +128,12 @@ class TextModel:
             self.model: Any = model
         else:
             device = _device(device)
-            self._saved = Saved.at(os.fspath(model), device, dtype)
+            self._saved = SavedModel.at(os.fspath(model), device, dtype)
             self.model = self._saved.model(download=download).to(device)
         if tokenizer is None and self._saved is None:
-            raise PathKernelError("A model in memory does not say how to read text. Pass its tokenizer as `tokenizer=`.")
+            raise PathKernelError(
+                "A model in memory does not say how to read text. Pass its tokenizer as `tokenizer=`."
+            )
         if tokenizer is None and self._saved is not None:
             tokenizer = self._saved.tokenizer_location(self.model)
         self._tokenizer_location = None

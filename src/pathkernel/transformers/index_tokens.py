@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from pathkernel.core.batches import Batch, take, to_device
-from pathkernel.core.errors import PathKernelError
 from pathkernel.core.ids import Id, as_ids
 from pathkernel.indexing.directions import Direction
 from pathkernel.indexing.results import SketchedSimilarity

@@ -1,4 +1,4 @@
-"""Evaluates a loss or an output on a batch, in pieces that suit the memory and the function."""
+"""Evaluates a loss or an output on a batch, in chunks that suit the memory and the function."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ DRAWS = 8
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     """Rows of a batch that go through the model together."""
 
     batch: Batch
@@ -38,7 +38,7 @@ class _Traits:
     bytes_per_element: float = 0.0  # of the graph, for each element of the batch
 
 
-class Passes:
+class Evaluator:
     """Calls ``function(model, batch)``, which gives one value for each example, or one for each of its tokens.
 
     A function that samples, such as a VAE's loss, meets every example with the same random numbers. So an example's
@@ -52,7 +52,7 @@ class Passes:
 
     def __init__(self, path: ModelPath, function: Callable[[Any, Batch], Any], name: Literal["loss", "output"]) -> None:
         self._path, self.function, self.name = path, function, name
-        # A pass reads all weights, so a piece that is small beside them wastes its time on that.
+        # A pass reads all weights, so a chunk that is small beside them wastes its time on that.
         cache = max(SHARED_CACHE, 2 * bytes_in(path.final.values()))
         self._room = within_cache(path.memory // 8, cache, path.device)
         self._traits: _Traits | None = None  # known once there has been a batch of several
@@ -73,7 +73,7 @@ class Passes:
         """Whether the function has been seen to treat each row of a batch as an example of its own."""
         return (self._traits or self._single or _Traits()).splits
 
-    def pieces(self, batch: Batch, count: int | None = None, *, repeat: bool = True) -> Iterator[Piece]:
+    def chunks(self, batch: Batch, count: int | None = None, *, repeat: bool = True) -> Iterator[Chunk]:
         """Cuts a batch of ``count`` examples. Without ``count``, the function's result says how many there are.
 
         With ``repeat=False`` a function that samples meets each example once, as it does in training.
@@ -84,32 +84,32 @@ class Passes:
         if traits.takes_channels_last:
             batch = channels_last(batch)
         if not traits.splits:
-            yield Piece(batch, count)
+            yield Chunk(batch, count)
         elif traits.samples and repeat:
             for row in range(size):
-                yield Piece(take(batch, [row] * DRAWS, size), 1, repeated=True)
+                yield Chunk(take(batch, [row] * DRAWS, size), 1, repeated=True)
         else:
             most = how_many(int(traits.bytes_per_element * _elements(batch) / size), self._room)
-            step = -(-size // -(-size // most))  # pieces of nearly one size
+            step = -(-size // -(-size // most))  # chunks of nearly one size
             for start in range(0, size, step):
-                yield Piece(take(batch, slice(start, start + step), size), min(step, size - start))
+                yield Chunk(take(batch, slice(start, start + step), size), min(step, size - start))
 
     def count_if_whole(self, batch: Batch) -> int | None:
         """The number of examples in a batch that cannot be cut along its first axis. None for one that can."""
-        piece = next(self.pieces(batch))
-        return None if piece.count else len(self.raw(piece))
+        chunk = next(self.chunks(batch))
+        return None if chunk.count else len(self.raw(chunk))
 
-    def values(self, piece: Piece, seed: int = 0, model: nn.Module | None = None) -> Tensor:
+    def values(self, chunk: Chunk, seed: int = 0, model: nn.Module | None = None) -> Tensor:
         """Each example's value, summed over its tokens, with the graph. By default the model is the path's."""
-        values = self.raw(piece, seed, model)
-        return values.sum()[None] / DRAWS if piece.repeated else _summed(values)
+        values = self.raw(chunk, seed, model)
+        return values.sum()[None] / DRAWS if chunk.repeated else _summed(values)
 
-    def raw(self, piece: Piece, seed: int = 0, model: nn.Module | None = None) -> Tensor:
+    def raw(self, chunk: Chunk, seed: int = 0, model: nn.Module | None = None) -> Tensor:
         """What the function returns, with a row for each draw of a repeated example."""
         if self.samples or self._traits is None:
             reseed(seed, self._path.device)
         try:
-            values = self._call(piece.batch, model)
+            values = self._call(chunk.batch, model)
         except (torch.OutOfMemoryError, PathKernelError):
             raise
         except (RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:
@@ -117,8 +117,8 @@ class Passes:
                 f"The {self.name} fails on these examples: {error!r}. Give batches in the form that it takes, with "
                 "their labels, such as (inputs, labels)."
             ) from error
-        rows = DRAWS if piece.repeated else piece.count
-        values = unsqueezed(values, rows or batch_size(piece.batch) or 0)
+        rows = DRAWS if chunk.repeated else chunk.count
+        values = unsqueezed(values, rows or batch_size(chunk.batch) or 0)
         if not isinstance(values, Tensor) or not values.ndim or len(values) != (rows or len(values)):
             found = f"the shape {tuple(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
             raise PathKernelError(
