@@ -30,6 +30,7 @@ CHATS = [
 def fine_tuned(folder, build, data, epochs, **options):
     """A stock Trainer's output folder, with a checkpoint for each epoch."""
     settings = {"num_train_epochs": epochs, "save_strategy": "epoch", "save_only_model": True}
+    settings |= {"learning_rate": 0.005, "lr_scheduler_type": "constant"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gc.collect", lambda *_: 0)
         trainer = tiny.trainer(transformers.Trainer, folder, build, data, settings, **options)
@@ -40,7 +41,7 @@ def fine_tuned(folder, build, data, epochs, **options):
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier")
-    model = fine_tuned(folder / "out", tiny.bert, tiny.classified(40), 3)
+    model = fine_tuned(folder / "out", tiny.bert, tiny.classified(40), 8)
     return folder, model, pkt.build_index(folder / "index", folder / "out", LABELLED)
 
 
@@ -56,14 +57,14 @@ def writer(tmp_path_factory):
 
 def test_a_trainers_folder_gives_its_checkpoints_and_the_last_is_the_model(classifier):
     _, model, index = classifier
-    assert index.reason == "2 checkpoints and the final weights"
+    assert index.reason == "7 checkpoints and the final weights"
     queries = ["the film was great", ("a long awful story", "negative")]
     found = index.effects(queries)
     assert all(("great", "awful")[query] in LABELLED[id_][0] for query, id_ in enumerate(found.values.argmax(1)))
     for again in (pkt.load_index(index.path), pkt.load_index(index.path, model, tokenizer=tiny.MARKED)):
         assert relative_error(again.effects(queries).values, found.values) < 1e-3
     pd.testing.assert_frame_equal(index.top(queries), found.top())
-    assert index.answer("the film was great") == "positive"
+    assert [index.answer(f"the film was {word}") for word in ("awful", "great")] == NAMES
 
 
 def test_candidates_and_validation_examples_may_be_texts(classifier):
@@ -73,13 +74,12 @@ def test_candidates_and_validation_examples_may_be_texts(classifier):
 
 
 def test_a_classifiers_deciding_word_is_shaded_most(classifier, tmp_path):
-    """A model needs only one of the two words, and may take all other texts for the other class."""
-    found, shares = classifier[2].effects(["great", "awful"]), []
+    found, shares = classifier[2].effects(["the film was great", "the film was awful"]), []
     for query, word in enumerate(["great", "awful"]):
         parts = found.tokens(found.values[query].topk(4).indices)
         darkest = [tiny.MARKED(LABELLED[id_][0]).input_ids[each[query].argmax()] for id_, each in parts.items()]
         shares.append([tiny.MARKED.decode(token).strip() for token in darkest].count(word) / 4)
-    assert max(shares) == 1
+    assert min(shares) >= 0.75
     shaded, plain = (found.report(tmp_path / "page.html", top=2, tokens=each).read_text() for each in (True, False))
     assert shaded != plain
     assert type(pk.load_result(found.save(tmp_path / "saved"))) is pk.Effects
@@ -139,7 +139,7 @@ def test_an_adapters_folder_needs_no_base(task, tmp_path):
 
 
 def test_a_saved_model_alone_asks_for_its_base(classifier, tmp_path):
-    final = classifier[0] / "out" / "checkpoint-30"
+    final = classifier[0] / "out" / "checkpoint-80"
     assert "give the base" in pkt.build_index(tmp_path / "alone", final, LABELLED[:8]).reason
     assert (
         "from the base"
@@ -170,7 +170,7 @@ def test_bad_examples_are_named(classifier, message, tmp_path):
 
 
 def test_a_model_that_moved_or_changed_is_refused(classifier, tmp_path):
-    moved = shutil.copytree(classifier[0] / "out" / "checkpoint-30", tmp_path / "model")
+    moved = shutil.copytree(classifier[0] / "out" / "checkpoint-80", tmp_path / "model")
     pkt.build_index(tmp_path / "index", moved, LABELLED[:4])
     with pytest.raises(pk.PathKernelError, match="weights are not those"):
         pkt.load_index(tmp_path / "index", classifier[0] / "out" / "checkpoint-20")

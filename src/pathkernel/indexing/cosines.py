@@ -9,13 +9,33 @@ from torch import Tensor
 
 from pathkernel.core.batches import Batch, concatenate, form_of
 from pathkernel.core.queries import check_finite
-from pathkernel.indexing.basis import Gradients
+from pathkernel.indexing.basis import Basis, Gradients
 from pathkernel.indexing.corpus import ROWS, Corpus
 from pathkernel.indexing.evaluator import Evaluator
 from pathkernel.indexing.projection import Projector
 from pathkernel.indexing.vectors import Vectors
 
 SHORTLIST = 32
+
+
+class Whitened:
+    """The whitened gradients of ``count`` values, in all dimensions."""
+
+    def __init__(self, basis: Basis, gradients: Gradients, count: int) -> None:
+        self.gradients = basis.whitened(gradients)
+        squares = basis.zeros(count)
+        for gradient in self.gradients.values():
+            squares += gradient.squared_norms()
+        self.lengths = squares.sqrt()
+
+    def cosines(self, other: "Whitened") -> Tensor:
+        """On the CPU. A gradient of zero is like no other."""
+        lengths = torch.outer(self.lengths, other.lengths)
+        products = torch.zeros_like(lengths)
+        for name, gradient in self.gradients.items():
+            if name in other.gradients:
+                products += gradient.gram(other.gradients[name])
+        return torch.where(lengths > 0, products / lengths, 0.0).clamp(-1, 1).cpu()
 
 
 class Cosines:
@@ -62,24 +82,12 @@ class Cosines:
     def _rescore(self, cosines: Tensor, gradients: Gradients, sign: int) -> None:
         nearest = cosines.topk(min(SHORTLIST, cosines.shape[1])).indices
         listed = torch.zeros_like(cosines, dtype=torch.bool).scatter_(1, nearest, value=True)
-        queries = self._basis.whitened(gradients)
-        query_lengths = self._lengths(queries, len(cosines))
+        queries = Whitened(self._basis, gradients, len(cosines))
         for columns, batch in self._batches(nearest.unique().tolist()):
             for found, count in self._projector.gradients(self._loss, batch, self._model, len(columns)):
-                examples = self._basis.whitened(found)
-                products = self._basis.zeros(len(cosines), count)
-                for name in queries.keys() & examples.keys():
-                    products += queries[name].gram(examples[name])
-                lengths = torch.outer(query_lengths, self._lengths(examples, count))
-                exact = torch.where(lengths > 0, -sign * products / lengths, 0.0).clamp(-1, 1).cpu()
+                exact = -sign * queries.cosines(Whitened(self._basis, found, count))
                 here, columns = columns[:count], columns[count:]
                 cosines[:, here] = torch.where(listed[:, here], exact, cosines[:, here])
-
-    def _lengths(self, gradients: Gradients, count: int) -> Tensor:
-        squares = self._basis.zeros(count)
-        for gradient in gradients.values():
-            squares += gradient.squared_norms()
-        return squares.sqrt()
 
     def _batches(self, columns: Sequence[int]) -> Iterator[tuple[list[int], Batch]]:
         """The examples in ``columns``, with those of one shape joined."""

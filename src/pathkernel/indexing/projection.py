@@ -17,7 +17,7 @@ class Projector:
 
     def __init__(self, path: ModelPath, basis: Basis) -> None:
         self.path, self.basis = path, basis
-        self._gradients = ExampleGradients(path.trained)
+        self.example_gradients = ExampleGradients(path.trained)
 
     def gradients(
         self, function: Evaluator, batch: Batch, model: int, count: int | None = None
@@ -27,7 +27,7 @@ class Projector:
         for chunk in function.chunks(batch, count):
             self.path.go_to(model)  # the caller may have moved it
             values = function.values(chunk, model)
-            yield self._gradients(values), len(values)
+            yield self.example_gradients(values), len(values)
 
     def averaged(self, function: Evaluator, batch: Batch, count: int | None = None) -> Tensor:
         """Each example's gradient in the leading directions, averaged along the path, ``(B, D)``."""

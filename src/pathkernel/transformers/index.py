@@ -16,13 +16,14 @@ from pathkernel.core.errors import PathKernelError
 from pathkernel.core.ids import Id
 from pathkernel.core.losses import Output
 from pathkernel.indexing import Candidates, Index
+from pathkernel.indexing.cosines import Whitened
 from pathkernel.indexing.directions import Direction
 from pathkernel.results import Effects, Similarity
 from pathkernel.results.scores import Scores
 from pathkernel.transformers import losses as heads
 from pathkernel.transformers.chats import is_chat
 from pathkernel.transformers.index_data import ExampleReader, TextCorpus
-from pathkernel.transformers.index_tokens import TextEffects, TextSimilarity, token_parts
+from pathkernel.transformers.index_tokens import TextEffects, TextSimilarity, hidden_parts, predicted_parts
 from pathkernel.transformers.queries import QueryEncoder, yields_tensors
 from pathkernel.transformers.text import Text
 
@@ -151,14 +152,17 @@ class TextIndex(Index):
         text, path = self.text, self._path
         with path.working():
             function, query = self._question(None, output).function, _query(result, row)
-            if isinstance(result, Effects):
+            if text.classifies:
+                gradients, _ = next(self._projector.gradients(function, query, path.middle))
+                whitened = Whitened(self._projector.basis, gradients, 1)
+                parts_of = partial(hidden_parts, self._projector, whitened, text.markers)
+            elif isinstance(result, Effects):
                 direction = Direction.of_effects(self._projector, self._inverse, function, query)
-                shares = dict(enumerate(path.shares))
+                parts_of = partial(predicted_parts, direction, dict(enumerate(path.shares)))
             else:
                 direction = Direction.of_similarity(self._projector, function, query)
-                shares = {path.middle: 1.0}
-            pairs = zip(map(self.example, ids), scores, strict=True)
-            return [token_parts(direction, text, example, shares, score) for example, score in pairs]
+                parts_of = partial(predicted_parts, direction, {path.middle: 1.0})
+            return [parts_of(self.example(id_), score) for id_, score in zip(ids, scores, strict=True)]
 
 
 def longest_text(config: Any, tokenizer: Any) -> int:

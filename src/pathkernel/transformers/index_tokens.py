@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from pathkernel.core.batches import Batch, take, to_device
 from pathkernel.core.ids import Id, as_ids
+from pathkernel.indexing.cosines import Whitened
 from pathkernel.indexing.directions import Direction
+from pathkernel.indexing.projection import Projector
 from pathkernel.indexing.results import SketchedSimilarity
 from pathkernel.report import Entry, Ranking, View, view
 from pathkernel.results import Effects
@@ -21,50 +23,45 @@ from pathkernel.transformers import losses as heads
 from pathkernel.transformers.text import Text
 
 _MOST_SPANS = 16  # a longer text is hidden a few tokens at a time
-_SPANS_AT_ONCE = 1024  # tokens in one pass
+_TOKENS_AT_ONCE = 1024
 
 
-def token_parts(direction: Direction, text: Text, example: Batch, shares: dict[int, float], score: float) -> Tensor:
-    """One part of ``score`` for each of the example's tokens, from the models in ``shares``.
-
-    A language model's score is a sum over its tokens. A classifier's token gets what the score loses when attention
-    cannot see it.
-    """
+def predicted_parts(direction: Direction, shares: dict[int, float], example: Batch, score: float) -> Tensor:
+    """A language model's score is a sum over the tokens that it predicts, at each of the models in ``shares``."""
     example = to_device(_without_padding(example), direction.path.device)
-    if text.classifies:
-        parts, whole = _by_hiding(direction, example, text.markers)
-    else:
-        losses = partial(_token_losses, example=example)
-        parts = torch.stack([share * direction.derivatives(losses, model) for model, share in shares.items()]).sum(0)
-        whole = parts.sum()
-    return parts * (score / whole) if whole else parts
+
+    def losses(model: nn.Module) -> Tensor:
+        return heads.loss(model, example)[0][0]
+
+    parts = torch.stack([share * direction.derivatives(losses, model) for model, share in shares.items()]).sum(0)
+    return parts * (score / parts.sum()) if parts.sum() else parts
 
 
-def _token_losses(model: nn.Module, example: Batch) -> Tensor:
-    return heads.loss(model, example)[0][0]
+def hidden_parts(projector: Projector, query: Whitened, markers: Sequence[int], example: Batch, score: float) -> Tensor:
+    """A classifier's score, shared out by how much less the example is like the query when a token is hidden.
 
-
-def _by_hiding(direction: Direction, example: Batch, markers: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The loss's derivative stays as it was. Otherwise hiding a telling word would raise the loss, and the score."""
-    path = direction.path
-    path.go_to(path.middle)
-    losses, logits = heads.loss(path.model, example)
-    (slope,) = torch.autograd.grad(losses.sum(), logits)
+    Only directions are compared, and the loss's derivative stays as it was. Otherwise hiding a telling word would
+    raise the score, since a model that is unsure has larger gradients.
+    """
+    path = projector.path
+    example = to_device(_without_padding(example), path.device)
     tokens, mask = example["input_ids"][0], example["attention_mask"][0]
     words = (~torch.isin(tokens, tokens.new_tensor(markers))).nonzero()[:, 0]
     spans = words.tensor_split(min(_MOST_SPANS, len(words))) if len(words) else ()
     masks = torch.stack([mask, *(mask.index_fill(0, span, 0) for span in spans)])
-
-    def under(model: nn.Module, masks: Tensor) -> Tensor:
-        versions = take(example, [0] * len(masks), 1) | {"attention_mask": masks}
-        return (heads.logits_of(model, versions) * slope).sum(1)
-
-    blocks = masks.split(max(1, _SPANS_AT_ONCE // len(tokens)))
-    whole, *hidden = torch.cat([direction.derivatives(partial(under, masks=each), path.middle) for each in blocks])
+    path.go_to(path.middle)
+    losses, logits = heads.loss(path.model, example)
+    (slope,) = torch.autograd.grad(losses.sum(), logits)
+    likenesses = []
+    for block in masks.split(max(1, _TOKENS_AT_ONCE // len(tokens))):
+        versions = take(example, [0] * len(block), 1) | {"attention_mask": block}
+        gradients = projector.example_gradients((heads.logits_of(path.model, versions) * slope).sum(1))
+        likenesses.append(query.cosines(Whitened(projector.basis, gradients, len(block)))[0])
+    whole, *hidden = torch.cat(likenesses)
     parts = whole.new_zeros(len(tokens))
-    for span, score in zip(spans, hidden, strict=True):
-        parts[span.cpu()] = (whole - score) / len(span)
-    return parts, whole
+    for span, likeness in zip(spans, hidden, strict=True):
+        parts[span.cpu()] = whole.sign() * (whole - likeness) / len(span)
+    return parts * (score / parts.abs().sum()) if parts.any() else parts
 
 
 def _without_padding(example: Batch) -> Batch:
@@ -87,8 +84,8 @@ class WithTokens(Scores):
     def tokens(self, ids: Iterable[Id]) -> dict[Id, Tensor]:
         """Splits some examples' scores by token.
 
-        A language model's parts add up to the score. A classifier's token gets what the score loses when that token is
-        hidden from attention.
+        A language model's parts add up to the score. A classifier's score is shared out by how much less the example
+        is like the query when each token is hidden from attention, and the parts' sizes add up to its size.
 
         Args:
             ids: The training examples.

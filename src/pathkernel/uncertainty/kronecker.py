@@ -14,7 +14,7 @@ from torch import Tensor
 from pathkernel.core.memory import accumulator_dtype
 from pathkernel.gradients import Dense, Gradient, inner_products, working_dtype
 from pathkernel.gradients.kronecker import Factor, add_to_factors, matrix_shape, rotate, transform
-from pathkernel.uncertainty.curvature import Curvature, Tensors
+from pathkernel.uncertainty.curvature import Curvature, Tensors, in_float64
 from pathkernel.uncertainty.network import Gradients, is_rank_one
 
 _WIDEST_BASIS = 2048  # a longer side, such as a vocabulary, keeps its own axes
@@ -78,12 +78,12 @@ class Kronecker(Curvature):
 
     def spectrum(self, weights: Tensors) -> tuple[Tensor, Tensor]:
         rotated = [block.rotated(Dense(weights[name].to(block.values)[None])) for name, block in self.blocks.items()]
-        values = torch.cat([block.values.flatten() for block in self.blocks.values()]).double()
-        return values, values * torch.cat([part.flatten() for part in rotated]).square()
+        values = in_float64(torch.cat([block.values.flatten() for block in self.blocks.values()]))
+        return values, values * in_float64(torch.cat([part.flatten() for part in rotated])).square()
 
     def covariance(self, jacobian: Sequence[Gradients], ridge: float) -> Tensor:
         parts = (block.covariance([each[name] for each in jacobian], ridge) for name, block in self.blocks.items())
-        return sum(parts, start=next(parts)).double()
+        return in_float64(sum(parts, start=next(parts)))
 
     def tensors(self) -> dict[str, Tensor]:
         return {f"{part}.{name}": tensor for name, block in self.blocks.items() for part, tensor in vars(block).items()}
