@@ -22,6 +22,12 @@ def test_random_labels_in_triplicate_are_not_predicted(jitter):
     assert held_out["copies"] >= 170
 
 
+def test_copies_do_not_make_all_new_rows_unfamiliar():
+    X = np.random.default_rng(0).normal(size=(400, 12))
+    model = PathKernelClassifier(steps=1, calibrate=False, record=False).fit(np.tile(X[:200], (3, 1)), [0, 1] * 300)
+    assert np.mean(model.unfamiliar(X[200:]) != "") < 0.1
+
+
 def test_rows_that_coincide_by_chance_are_no_copies():
     X = pd.DataFrame(np.random.default_rng(0).choice(list("abcde"), (300, 3)), columns=list("xyz"))
     held_out = fitted(X, X["x"] < "c", steps=60).held_out_

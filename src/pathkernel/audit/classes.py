@@ -39,8 +39,9 @@ FEWEST_IN_CLASS = 5
 RARE = 0.12
 """As a share of the mean size of a class."""
 LEAST_RECALL = 0.3
-SIGNIFICANT = 3.0
-"""Standard errors by which a class's own examples must score above the others, for the class to be judged."""
+SIGNIFICANT, SUGGESTIVE = 3.0, 1.3
+"""Standard errors by which a class's own examples score above the others. Two classes must reach the first, and each
+class that is judged the second."""
 
 
 @dataclass(frozen=True)
@@ -229,7 +230,8 @@ def predictable_classes(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     # The examples of a rare class that is seldom predicted all look like mistakes.
     recalls = np.bincount(labels, scores.argmax(1) == labels) / sizes
     overlooked = (sizes < RARE * sizes.mean()) & (recalls < LEAST_RECALL)
-    return (sizes >= FEWEST_IN_CLASS) & (excess > SIGNIFICANT * error) & ~overlooked
+    usable = (sizes >= FEWEST_IN_CLASS) & ~overlooked & (excess > SUGGESTIVE * error)
+    return usable & (np.sum(usable & (excess > SIGNIFICANT * error)) >= 2)
 
 
 def summarised(scores: np.ndarray, labels: np.ndarray, judged: np.ndarray) -> LabelSummary:

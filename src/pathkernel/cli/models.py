@@ -32,6 +32,7 @@ ESTIMATORS: dict[Task, type[Estimator]] = {
 }
 SOURCE, ROWS = "source.json", "rows.parquet"
 LISTED_CLASSES = 20
+LEAST_USEFUL_R2 = 0.02
 PLURALS = {"number": "Numbers", "date": "Dates", "time": "Times", "category": "Categories", "text": "Text"}
 
 
@@ -107,7 +108,8 @@ def quality(held_out: dict[str, Any]) -> str:
         accuracy = f"{held_out['accuracy']:.1%} (the commonest class alone: {held_out['baseline_accuracy']:.1%})"
         return f"accuracy {accuracy}, log loss {held_out['log_loss']:.3g}"
     error, baseline = number(held_out["rmse"], 4), number(held_out["baseline_rmse"], 4)
-    return f"RMSE {error} (the mean alone: {baseline}), R² {held_out['r2']:.3f}"
+    typical = f"typically off by {number(held_out['typical_error'])}, " if "typical_error" in held_out else ""
+    return f"{typical}RMSE {error} (the mean alone: {baseline}), R² {held_out['r2']:.3f}"
 
 
 def class_table(held_out: dict[str, Any]) -> Any:
@@ -126,6 +128,10 @@ def class_table(held_out: dict[str, Any]) -> Any:
 
 
 def cautions(held_out: dict[str, Any]) -> Iterator[str]:
+    if "accuracy" in held_out and held_out["accuracy"] <= held_out["baseline_accuracy"]:
+        yield "That is no better than always answering with the commonest class."
+    if held_out.get("r2", 1) < LEAST_USEFUL_R2:
+        yield "That is hardly better than always answering with the mean."
     if held_out.get("muted"):
         yield f"The model did better without these columns, so they have no effect: {listing(held_out['muted'], 12)}."
     if held_out.get("copies"):

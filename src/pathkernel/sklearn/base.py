@@ -139,7 +139,7 @@ class PathKernelEstimator(BaseEstimator, ABC):
         network = train(shape, data, np.arange(len(y)), steps=steps, seed=seed, record=path)
         tensors = {
             "network": dict(network.state_dict()),
-            "reference": novelty.reference_sample(data, seed),
+            "reference": novelty.reference_sample(data, features, seed),
             "posterior": self._posterior(network, data),
         }
         fitted = Fitted(features, shape, list(table.columns), has_names(X), len(y), steps, target, held_out, tensors)

@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 from sklearn.neighbors import NearestNeighbors
 
+from pathkernel.sklearn.copies import Layout
 from pathkernel.sklearn.geometry import row_count, term_matrix
 from pathkernel.sklearn.training import select
 from pathkernel.tabular.features import Features, Inputs
@@ -18,9 +19,11 @@ REASONS = {"numbers": "unusual numbers", "terms": "unusual text", "vectors": "un
 LEAST_DISTANCE = {"numbers": 1.0, "terms": 0.3, "vectors": 0.0}  # for data so repetitive that neighbours coincide
 
 
-def reference_sample(inputs: Inputs, seed: int) -> Inputs:
+def reference_sample(inputs: Inputs, features: Features, seed: int) -> Inputs:
+    """Without copies, which would make the usual distance between rows zero."""
     rows = torch.randperm(row_count(inputs), generator=torch.Generator().manual_seed(seed))[:SAMPLE]
-    return select({name: inputs[name] for name in (*REASONS, "weights") if name in inputs}, rows)
+    originals = np.unique(Layout(select(inputs, rows), features).copies, return_index=True)[1]
+    return select({name: inputs[name] for name in (*REASONS, "weights") if name in inputs}, rows[np.sort(originals)])
 
 
 def points(inputs: Inputs, part: str, features: Features) -> Any:

@@ -134,6 +134,7 @@ class PathKernelRegressor(RegressorMixin, PathKernelEstimator):
             "rows": len(labels),
             "rmse": target["scale"] * math.sqrt(squared_error),
             "baseline_rmse": target["scale"] * math.sqrt(variance),
+            "typical_error": target["scale"] * math.sqrt(validation.misses.median()),
             "r2": 1 - squared_error / variance if variance else 0.0,
             "coverage_90": validation.mean(torch.from_numpy((low <= labels.numpy()) & (labels.numpy() <= high))),
         }
