@@ -79,6 +79,30 @@ def test_a_column_that_gives_the_answer_away_is_named(tmp_path, task):
     assert "'status'" in facts["labels"]["cannot_judge"]
 
 
+def test_an_outcome_of_chance_in_a_coarse_table_cannot_be_judged(tmp_path):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"sex": random.choice(["f", "m"], 450), "deck": random.choice(list("abc"), 450)})
+    facts, found = audited(table.assign(label=random.random(450) < np.where(table["sex"] == "f", 0.8, 0.2)), tmp_path)
+    assert "by chance" in facts["labels"]["cannot_judge"]
+    assert not found["flagged"].any()
+    assert found["suggested"].equals(found["label"])
+
+
+def test_a_misspelt_label_has_no_probability_and_a_suggestion(tmp_path):
+    table = measurements(200).replace({"yes": "billing", "no": "technical"})
+    table.loc[3, "label"] = "biling"
+    facts, found = audited(table, tmp_path)
+    assert facts["misspellings"] == [{"label": "biling", "meant": "billing", "rows": [5]}]
+    assert (found["suggested"][5], list(found.index[found["probability"].isna()])) == ("billing", [5])
+
+
+def test_a_column_in_whose_tail_a_rare_class_lies_gives_nothing_away(tmp_path):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.random((800, 2)).round(2), columns=["debt", "age"])
+    facts, _ = audited(table.assign(label=(table["debt"] > 0.9) & (random.random(800) < 0.5)), tmp_path)
+    assert facts["giveaways"] == []
+
+
 def test_texts_that_differ_in_case_or_by_a_word_are_near_duplicates(tmp_path):
     texts = sentences(200, 30)
     texts[7], texts[8] = texts[0].upper(), texts[1] + " thanks"

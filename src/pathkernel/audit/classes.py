@@ -145,7 +145,8 @@ def judge(scores: np.ndarray, labels: np.ndarray, doubts: np.ndarray, trained: n
         dataclasses.replace(each, expected=float(count)) if each.judged else each
         for each, count in zip(summary.classes, wrong_by_class, strict=True)
     ]
-    return verdict.concluded(posterior, log_odds, suggested, dataclasses.replace(summary, classes=classes))
+    found = verdict.concluded(posterior, log_odds, suggested, dataclasses.replace(summary, classes=classes))
+    return dataclasses.replace(found, unjudged=~kept)
 
 
 def fit_noise(scores: np.ndarray, labels: np.ndarray) -> NoiseFit:

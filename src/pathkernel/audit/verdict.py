@@ -33,6 +33,7 @@ class Verdict:
         suggested: The likeliest class or value.
         summary: The count of wrong labels, and how well labels are predicted.
         rivals: For classes, the likeliest one other than the label.
+        unjudged: Which examples are of a class that cannot be judged.
         evidence: The positions of similar examples that contradict the label.
     """
 
@@ -41,12 +42,21 @@ class Verdict:
     suggested: np.ndarray
     summary: LabelSummary
     rivals: np.ndarray | None = None
+    unjudged: np.ndarray | None = None
     evidence: dict[int, list[int]] | None = None
 
     @property
     def probabilities(self) -> np.ndarray:
         """NaN where the audit cannot judge."""
-        return np.full(len(self.log_odds), np.nan) if self.summary.cannot_judge else expit(self.log_odds)
+        if self.summary.cannot_judge:
+            return np.full(len(self.log_odds), np.nan)
+        return expit(self.log_odds) if self.unjudged is None else np.where(self.unjudged, np.nan, expit(self.log_odds))
+
+    def withdrawn(self, labels: np.ndarray, reason: str) -> Self:
+        """Only the ranking is left, for a ``reason`` that the predictions could not show."""
+        suggested = self.suggested if self.rivals is None else labels
+        nothing = np.zeros(len(labels), bool)
+        return replace(self, flagged=nothing, suggested=suggested, summary=self.summary.unjudged(reason))
 
     def with_evidence(self, points: Tensor, labels: np.ndarray) -> Self:
         """``points`` (N, D) say which examples are similar."""
@@ -68,7 +78,11 @@ class Verdict:
         log_odds[judged], flagged[judged], suggested[judged] = self.log_odds, self.flagged, self.suggested
         places = np.flatnonzero(judged)
         evidence = {int(places[row]): places[others].tolist() for row, others in (self.evidence or {}).items()}
-        return replace(self, log_odds=log_odds, flagged=flagged, suggested=suggested, evidence=evidence)
+        unjudged = ~judged
+        unjudged[judged] = False if self.unjudged is None else self.unjudged
+        return replace(
+            self, log_odds=log_odds, flagged=flagged, suggested=suggested, evidence=evidence, unjudged=unjudged
+        )
 
     def evidence_among(self, ids: list[Any]) -> list[tuple[Any, ...]]:
         found: list[tuple[Any, ...]] = [()] * len(ids)

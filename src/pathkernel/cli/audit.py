@@ -47,7 +47,7 @@ def audit(path: Path, out: Path, training: Training, style: Style, *, test: Path
         flaws = find_flaws(data, layout, tested)
         if flaws.giveaways and not found.flagged.any():
             reason = f"{flaws.giveaways[0]!r} follows them so closely that it would hide the wrong ones"
-            found = dataclasses.replace(found, summary=found.summary.unjudged(reason))
+            found = found.withdrawn(labels, reason)
 
         results = results_of(data, found, flaws)
         order = np.argsort(-found.log_odds, kind="stable")
@@ -56,7 +56,7 @@ def audit(path: Path, out: Path, training: Training, style: Style, *, test: Path
 
         summary, show = found.summary, rows.viewer(features.kinds)
         headline = summary.headline(int(found.flagged.sum()))
-        probability = None if summary.cannot_judge else found.probabilities
+        probability = None if summary.cannot_judge else np.nan_to_num(found.probabilities)
         evidence = found.evidence_among(rows.names)
         write_audit(
             draft / "report.html",
@@ -94,13 +94,15 @@ def results_of(data: Dataset, found: Verdict, flaws: Flaws) -> dict[str, list[An
     if data.task == Task.REGRESSION:
         suggested = written_like(labels, suggested)
     issues = flaws.by_row()
+    meant = {each.label: each.meant for each in flaws.misspellings}
+    suggested = [meant.get(label, other) for label, other in zip(labels.tolist(), suggested, strict=True)]
     return {
         "row": names,
         "label": labels.tolist(),
         "suggested": suggested,
         "score": rounded(found.log_odds),
         "flagged": found.flagged.tolist(),
-        "probability": [""] * len(names) if found.summary.cannot_judge else rounded(found.probabilities, 100),
+        "probability": ["" if np.isnan(chance) else round(chance, 4) for chance in found.probabilities.tolist()],
         "issue": ["; ".join(issues.get(name, ())) for name in names],
     }
 
@@ -122,8 +124,13 @@ def most_doubtful(ranked: dict[str, list[Any]], order: np.ndarray, show: Viewer)
     for place, row in enumerate(order[:LISTED]):
         name, words, chance = ranked["row"][place], in_words(show(row)), ranked["probability"][place]
         label, suggested = (as_text(ranked[column][place]) for column in ("label", "suggested"))
-        percent = "over 99%" if chance > 0.99 else f"{chance:.0%}"
-        judged = [label, suggested, percent, "yes" if ranked["flagged"][place] else "no"]
+        judged = [label, suggested, in_percent(chance), "yes" if ranked["flagged"][place] else "no"]
         listed.append([*judged, f"{name} {words}"] if isinstance(name, str) else [name, *judged, words])
     header = ["label", "suggested", "wrong", "flagged"]
     return table([*header, "file"] if isinstance(ranked["row"][0], str) else ["row", *header, "example"], listed)
+
+
+def in_percent(chance: float | str) -> str:
+    if isinstance(chance, str):
+        return "unknown"
+    return "over 99%" if chance > 0.99 else f"{chance:.0%}"

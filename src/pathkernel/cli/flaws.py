@@ -51,6 +51,15 @@ class Leak:
 
 
 @dataclass(frozen=True)
+class Misspelling:
+    """A rare ``label`` that is nearly the name of the class that was probably ``meant``."""
+
+    label: str
+    meant: str
+    rows: list[Any]
+
+
+@dataclass(frozen=True)
 class Flaws:
     """``leaks`` is None where there was no test data."""
 
@@ -58,6 +67,7 @@ class Flaws:
     outliers: list[Oddity]
     broken_images: list[Oddity]
     giveaways: list[str]
+    misspellings: list[Misspelling]
     leaks: list[Leak] | None
 
     def by_row(self) -> dict[Any, list[str]]:
@@ -69,6 +79,9 @@ class Flaws:
         for kind, oddities in (("outlier", self.outliers), ("broken image", self.broken_images)):
             for oddity in oddities:
                 issues[oddity.row].append(f"{kind}: {oddity.reason}")
+        for slip in self.misspellings:
+            for row in slip.rows:
+                issues[row].append(f"misspelling of {slip.meant}")
         leaked = {row: leak.test_row for leak in self.leaks or () for row in leak.rows}
         for row, test_row in leaked.items():
             issues[row].append(f"in the test data: {test_row}")
@@ -80,6 +93,10 @@ class Flaws:
             found.append(Finding("A column gives the answer away", giveaway_warning(self.giveaways)))
         if self.leaks is not None:
             found.append(leak_finding(self.leaks))
+        if self.misspellings:
+            named = listing([f"{each.label!r} for {each.meant!r}" for each in self.misspellings], NAMED)
+            rows = [each.rows for each in self.misspellings]
+            found.append(Finding("Misspelt labels", f"These rare labels look misspelt: {named}.", rows, "misspelt"))
         found += duplicate_findings(self.duplicates)
         for title, noun, oddities in (
             ("Broken images", "broken image", self.broken_images),
@@ -135,11 +152,16 @@ def find_flaws(data: Dataset, layout: Layout, tested: Dataset | None) -> Flaws:
     broken = flaws.broken_images(table, layout.features)
     outliers = {row: reason for row, reason in flaws.outliers(table, layout).items() if row not in broken}
     numbered = labels if labels.dtype.kind == "f" else np.unique(labels, return_inverse=True)[1]
+    slips = {} if labels.dtype.kind == "f" else flaws.misspellings(labels)
     return Flaws(
         duplicates,
         [Oddity(names[row], outliers[row]) for row in sorted(outliers)],
         [Oddity(names[row], broken[row]) for row in sorted(broken)],
         flaws.giveaways(table, layout, numbered),
+        [
+            Misspelling(label, meant, [names[row] for row in np.flatnonzero(labels == label)])
+            for label, meant in slips.items()
+        ],
         find_leaks(data, layout, tested),
     )
 

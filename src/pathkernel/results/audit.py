@@ -86,7 +86,7 @@ class Audit(Saveable, pd.DataFrame, saved_as="audit"):
 
         summary = self.summary.named([label_text(each.label, display.classes) for each in self.summary.classes])
         labels, suggested = (texts(table[name], display.classes) for name in ("label", "suggested"))
-        probability = None if summary.cannot_judge else table["probability"]
+        probability = None if summary.cannot_judge else table["probability"].fillna(0)
         ids, evidence = list(table.index), list(table["evidence"])
         examples = source.singly()
         return write_audit(

@@ -8,6 +8,8 @@ from pathkernel.report import Finding
 from pathkernel.report.words import count, number
 
 NAMED_CLASSES = 5
+MANY_WRONG = 0.12
+"""A share of wrong labels that chance in the outcome would explain as well."""
 
 
 @dataclass(frozen=True)
@@ -78,14 +80,18 @@ class LabelSummary:
         if self.expected is None or self.interval is None:
             return f"The audit cannot judge these labels, because {self.cannot_judge}. Nothing is flagged."
         low, high = self.interval
-        labels = count(self.examples, "label")
+        unjudged = sum(each.examples for each in self.classes if not each.judged)
+        labels = count(self.examples - unjudged, "judged label" if unjudged else "label")
         if self.expected < 0.5:
             start = f"None of the {labels} stands out as wrong, and probably no more than {high:,} can be."
         else:
             share = self.expected / self.examples
             start = f"About {self.expected:,.0f} of {labels} ({share:.1%}) look wrong, probably {low:,} to {high:,}."
         flags = f"Flagged as worth checking: {flagged:,}." if flagged else "None is doubtful enough to flag."
-        return f"{start} {flags} Mistakes that follow a rule look right, and are not counted."
+        caution = "Mistakes that follow a rule look right, and are not counted."
+        if self.classes and self.expected > MANY_WRONG * self.examples:
+            caution = "If the labels are outcomes that chance has a part in, that chance is counted as mistakes."
+        return f"{start} {flags} {caution}"
 
     def predictability(self) -> list[str]:
         """Sentences on how well the labels can be predicted. There are none for an audit by losses."""

@@ -1,5 +1,8 @@
 """What spoils a data set besides wrong labels: copies, outliers, broken images, and columns that give the answer."""
 
+import difflib
+import re
+
 import numpy as np
 import pandas as pd
 import torch
@@ -17,6 +20,8 @@ GAP = 2.0
 """Between a column's outliers and its other values, in multiples of the whole range of those."""
 BLANK = 0.01
 """The standard deviation of an image's pixels, which run from 0 to 1."""
+MISSPELT = 0.05
+"""The most rows that a misspelling has, as a share of those of the class that was meant."""
 GIVEN_AWAY = {"classes": 0.03, "values": 0.003}
 """The error of predicting from one column, as a share of the error of guessing."""
 
@@ -120,9 +125,29 @@ def predicts(keys: np.ndarray, labels: np.ndarray) -> bool:
     in_order = labels[keys.argsort(kind="stable")]
     if labels.dtype.kind == "f":
         return np.mean(np.diff(in_order) ** 2) < GIVEN_AWAY["values"] * 2 * labels.var()
-    # The label must change from one key to the next, so those changes are allowed where keys repeat.
-    distinct = len(np.unique(keys))
-    allowed = distinct - 1 if distinct <= len(keys) / 5 else len(np.unique(labels)) - 1
-    changes = np.count_nonzero(np.diff(in_order)) - allowed
-    by_chance = np.count_nonzero(np.diff(labels)) - allowed
-    return by_chance >= 10 and changes < GIVEN_AWAY["classes"] * by_chance
+    changes = np.diff(in_order) != 0
+    by_chance = np.mean(np.diff(labels) != 0)
+    tied = np.diff(np.sort(np.nan_to_num(keys))) == 0
+    if tied.mean() >= 0.8:  # the label may change from one key to the next
+        return tied.sum() * by_chance >= 10 and changes[tied].mean() < GIVEN_AWAY["classes"] * by_chance
+    needed = len(np.unique(labels)) - 1
+    return len(keys) * by_chance >= 10 + needed and changes.sum() - needed < GIVEN_AWAY["classes"] * by_chance * len(
+        keys
+    )
+
+
+def misspellings(labels: np.ndarray) -> dict[str, str]:
+    """Each rare class whose name is nearly that of a common one, with that one.
+
+    >>> misspellings(np.array(["billing"] * 50 + ["biling", "tier 1"] + ["tier 2"] * 50))
+    {'biling': 'billing'}
+    """
+    sizes = pd.Series(labels).value_counts()
+    found = {}
+    for name, size in sizes[sizes <= MISSPELT * sizes.max()].items():
+        common = sizes.index[size <= MISSPELT * sizes].tolist()
+        for other in difflib.get_close_matches(str(name), common, n=1, cutoff=0.82):
+            # Classes that differ by a number or by a prefix, such as "unhappy", are meant to.
+            if re.findall(r"\d+", other) == re.findall(r"\d+", str(name)) and other[0] == str(name)[0]:
+                found[str(name)] = other
+    return found

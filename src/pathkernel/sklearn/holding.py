@@ -65,12 +65,13 @@ class Holding:
         return [fold]
 
     def facts(self) -> dict[str, Any]:
+        given_away = giveaways(self.table, self.layout, self.labels)
         return {
             "by_group": self.grouped,
             "by_time": self.times is not None,
             "copies": len(self.table) - len(np.unique(self.layout.copies)),
-            "giveaways": giveaways(self.table, self.layout, self.labels),
-            "repeated_ids": [] if self.grouped else self._repeated_ids(),
+            "giveaways": given_away,
+            "repeated_ids": [] if self.grouped else self._repeated_ids(given_away),
         }
 
     def drift(self, validation: Validation, shape: Shape, seed: int) -> LateTrial | None:
@@ -87,9 +88,9 @@ class Holding:
         latest = Validation.run([shape], self.layout.inputs, [fold], steps=validation.steps, seed=seed)
         return LateTrial(latest, by) if latest.is_worse_than(validation) else None
 
-    def _repeated_ids(self) -> list[str]:
-        """Columns such as patient_id, whose values recur."""
-        names = [name for name in self.table if NAMES_SOMETHING.search(name)]
+    def _repeated_ids(self, given_away: list[str]) -> list[str]:
+        """Columns whose many values recur, and which are named like patient_id or settle the label."""
+        names = [name for name in self.table if NAMES_SOMETHING.search(name) or name in given_away]
         distinct = {name: hashable(self.table[name]).nunique() for name in names}
         return [name for name in names if FEWEST_GROUPS <= distinct[name] <= 0.8 * self.table[name].count()]
 
