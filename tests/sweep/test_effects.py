@@ -206,7 +206,8 @@ def test_the_curvature_is_chosen_by_how_retraining_responds(tmp_path):
     assert calm.record(tmp_path / "calm").effects(calm.queries).curvature == "exact"
     wild = Job("reused", lambda p: optim.AdamW(p, lr=0.2), examples=40, batch=4, epochs=12)
     run = wild.record(tmp_path / "wild")
-    chosen, exact = run.effects(wild.queries), run.effects(wild.queries, curvature="exact")
+    with pytest.warns(RuntimeWarning, match="chaotic"):
+        chosen, exact = run.effects(wild.queries), run.effects(wild.queries, curvature="exact")
     assert "gauss-newton" in repr(chosen)
     assert exact.values.abs().max() > 10 * chosen.values.abs().max()
 
@@ -305,3 +306,26 @@ def test_a_teacher_under_no_grad_has_no_exact_effects(tmp_path):
     assert run.effects(job.queries).reason == "because this loss has no exact derivative"
     with pytest.raises(pk.PathKernelError, match="under no_grad"):
         run.effects(job.queries, curvature="exact")
+
+
+class Scaled(torch.autograd.Function):
+    """The identity, whose backward multiplies by a factor."""
+
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.factor * gradient, None
+
+
+def test_gradient_reversal_has_no_exact_effects_and_a_true_custom_function_has(tmp_path):
+    job = Job(optimizer=OPTIMIZERS["sgd"], epochs=1)
+    job.loss = lambda model, batch: classify(lambda x: model[1:](Scaled.apply(model[0](x), factor)), batch)
+    factor = 1
+    assert_matches_finite_differences(job, tmp_path / "true")
+    factor = -0.5
+    with pytest.raises(pk.PathKernelError, match="gradient reversal"):
+        job.record(tmp_path / "reversed").effects(job.queries, curvature="exact")

@@ -33,7 +33,7 @@ def test_a_chaotic_run_says_so_first_and_is_not_blamed_on_the_forecast(tmp_path)
 
 def test_on_a_smooth_run_a_wrong_forecast_is_blamed(calm, tmp_path):
     effects = calm.record(tmp_path).effects(calm.queries)
-    assert effects.noise < 1e-3
+    assert effects.noise < 0.05
     assert effects.verify(queries=[0], random=2).verdict == "holds"
     check = replace(effects, values=-effects.values).verify(queries=[0], random=2)
     assert (check.verdict, round(check.ceiling, 3)) == ("poor forecast", 1)

@@ -74,3 +74,17 @@ def test_members_predict_in_eval_mode_and_are_left_as_they_were():
 def test_bad_members_are_refused_by_name(models, likelihood, message):
     with pytest.raises(pk.PathKernelError, match=message):
         pk.ensemble(models, likelihood).predict(torch.ones(2, 3))
+
+
+@pytest.mark.parametrize(
+    ("last", "width", "likelihood"),
+    [(torch.nn.Softmax(1), 2, pk.likelihoods.Categorical()), (torch.nn.Sigmoid(), 1, pk.likelihoods.Bernoulli())],
+)
+def test_probabilities_are_not_taken_for_logits(last, width, likelihood):
+    model, x, y = torch.nn.Sequential(torch.nn.Linear(3, width), last), torch.randn(6, 3), torch.arange(6) % 2
+    for predict in (
+        lambda: pk.posterior(model, (x, y), likelihood),
+        lambda: pk.ensemble([model], likelihood).predict(x),
+    ):
+        with pytest.raises(pk.PathKernelError, match="takes logits"):
+            predict()

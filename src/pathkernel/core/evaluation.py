@@ -98,7 +98,15 @@ class Evaluation:
     def _check_gradient(self, values: Tensor) -> None:
         weights = [weight for weight in self._model.parameters() if weight.requires_grad]
         if values.requires_grad and weights:
-            gradients = torch.autograd.grad(values.sum(), weights, retain_graph=True, allow_unused=True)
+            try:
+                gradients = torch.autograd.grad(values.sum(), weights, retain_graph=True, allow_unused=True)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise PathKernelError(
+                    f"The model's gradients cannot be taken one by one: {error} Gradient checkpointing needs "
+                    "use_reentrant=False."
+                ) from error
             self._has_gradient = any(gradient is not None for gradient in gradients)
         if not self._has_gradient:
             raise PathKernelError(

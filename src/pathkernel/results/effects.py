@@ -30,8 +30,8 @@ class Effects(Scores, saved_as="effects"):
     reason: str
     """Why that curvature was taken."""
     noise: float | None = None
-    """How far the run's outputs move when some examples' weights change by 0.1%, as a share of how far they move when
-    those examples are dropped. It is near 0 for a smooth run, near 1 for a chaotic one, and None without a run."""
+    """How far the run's outputs move when all examples' weights change by 0.1%, as a share of how far they move when
+    1% of the examples are dropped. It is near 0 for a smooth run, near 1 for a chaotic one, and None without a run."""
     swamped: bool = False
     """Whether that noise is so large that not even the strongest examples do what is forecast for this seed."""
     runs: int = 1
@@ -89,7 +89,7 @@ class Effects(Scores, saved_as="effects"):
             return [self._chaos(), *notes]
         if self.noise is not None:
             notes.append(
-                f"Noise: nudging random examples by 0.1% moves outputs {self.noise:.0%} as far as dropping them."
+                f"Noise: weights nudged by 0.1% move outputs {self.noise:.0%} as far as dropping 1% of the examples."
             )
         return notes
 
@@ -100,7 +100,7 @@ class Effects(Scores, saved_as="effects"):
 def chaos_sentence(noise: float) -> str:
     return (
         f"This seed's what-if cannot be forecast. The run is chaotic: changing examples' weights by 0.1% moves outputs "
-        f"{noise:.0%} as far as dropping them does, and the strongest examples failed a trial. "
+        f"{noise:.0%} as far as dropping 1% of them does, and the strongest examples failed a trial. "
         "Ask what holds across seeds instead: run.index().effects(...)."
     )
 

@@ -109,7 +109,7 @@ class Verification(Saveable, saved_as="verification"):
 
     def _summary(self) -> str:
         verdicts = {
-            "holds": "The forecast holds.",
+            "holds": "The forecast holds." if 0.5 <= self.slope <= 2 else "The ranking holds, but not the sizes.",
             "noisy run": "Retraining is too noisy to test the forecast. Try a larger k, or train= with more seeds.",
             "poor forecast": "The forecast is poor, and noise does not account for that. Trust only real retraining.",
         }

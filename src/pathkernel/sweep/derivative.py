@@ -14,12 +14,13 @@ from pathkernel.core import torch_private
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.losses import losses_of
 from pathkernel.core.memory import SHARED_CACHE, bytes_in, how_many, saved_bytes, within_cache
+from pathkernel.core.models import stacked_norms
 from pathkernel.core.queries import Queries
 from pathkernel.gradients import ExampleGradients
 from pathkernel.gradients.curvature import CurvatureProduct, GaussNewton, Hessian
 from pathkernel.gradients.detached import ThroughDetach
 from pathkernel.gradients.general import adds_up, pull_back
-from pathkernel.gradients.graph import cancelled_biases
+from pathkernel.gradients.graph import cancelled_biases, nodes_behind
 from pathkernel.gradients.jacobians import Formed
 from pathkernel.gradients.logits import logits_of, module_results
 from pathkernel.gradients.rewrites import Differentiable
@@ -298,6 +299,32 @@ class DerivativeSweep(Sweep):
         for entry in tape.entries:
             if isinstance(entry, BackwardPass) and entry.weights.isfinite().all():
                 self._check_curvature(tape, entry)
+                if self._curvature == "exact":
+                    self._check_custom_functions(tape, entry)
+
+    def _check_custom_functions(self, tape: Tape, entry: BackwardPass) -> None:
+        """Gradient reversal and straight-through estimators state a backward pass that is not their derivative."""
+        losses = losses_of(self.forward_again(tape, entry))
+        if entry.forward.mode.autocast or not any(map(_is_custom_function, nodes_behind([losses]))):
+            return
+        weights, inputs = entry.weights / entry.loss_scale, self.unfrozen()
+        gradients = torch.autograd.grad(losses, list(inputs.values()), weights, materialize_grads=True)
+        directions = {name: gradient.to_dense() for name, gradient in zip(inputs, gradients, strict=True)}
+        norm = float(stacked_norms(list(directions.values())).norm())
+        length = self.replica.drift.eps ** (1 / 3)
+        totals = []
+        for step in (length, -length):
+            moved = {
+                name: tape.before.parameters[name] + step / (norm or 1) * each for name, each in directions.items()
+            }
+            there = replace(tape, before=replace(tape.before, parameters=tape.before.parameters | moved))
+            totals.append(float((losses_of(self.forward_again(there, entry)).detach() * weights).sum()))
+        rounding = 10 * length**2 * abs(totals[0])
+        if abs((totals[0] - totals[1]) / (2 * length) - norm) > 0.02 * norm + rounding:
+            raise UntracedValuesError(
+                "A custom autograd function's backward is not the derivative of its forward, as in gradient reversal, "
+                'and exact effects cannot follow that. Use curvature="gauss-newton".'
+            )
 
     def _check_curvature(self, tape: Tape, entry: BackwardPass) -> None:
         """Along a random direction, since Adam can magnify the rounding in an adjoint."""
@@ -320,3 +347,7 @@ class DerivativeSweep(Sweep):
                 "The loss is linear in the model's outputs, so it has no Gauss-Newton curvature. Return "
                 '(losses, logits) from the loss, or use curvature="exact".'
             )
+
+
+def _is_custom_function(node: object) -> bool:
+    return isinstance(node, torch.autograd.function.FunctionCtx)

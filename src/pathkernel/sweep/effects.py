@@ -68,6 +68,7 @@ def effects(
         swamped=retraining == "same" and stability.swamps(queries, values, taken),
         experiments=[Experiment(partial(_evaluated, replica, queries), partial(_replayed, replica, queries))],
     )
+    stability.forget_models()
     if found.swamped:  # a script that reads only the values must hear of it too
         warnings.warn(chaos_sentence(stability.noise()), RuntimeWarning, stacklevel=3)
     return found

@@ -27,7 +27,7 @@ _LEAST_SLOPE, _LEAST_SIGNAL = 0.25, 3  # the real change, against the predicted 
 
 
 class Stability:
-    """Retrains with 1% of the examples reweighted, and watches the losses of other examples.
+    """Retrains with some examples reweighted, and watches the losses of other examples.
 
     The figures hold whatever the queries, so they are measured once and kept with the run.
     """
@@ -35,12 +35,15 @@ class Stability:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._memo = Memo(replica.recording)
-        self._losses: dict[float, Tensor] = {}  # by the weight of the chosen examples
-        self._nudged: Point | None = None  # the model that a nudge led to
+
+    def forget_models(self) -> None:
+        """Frees the retrained weights. The figures stay."""
+        for name in ("_recorded", "_nudged", "_watched"):
+            vars(self).pop(name, None)
 
     def noise(self) -> float:
-        """How far a nudge moves the losses beyond its due, as a share of how far dropping moves them."""
-        return self._memo.figure("noise", lambda: self._departure(1 - NUDGE))
+        """How far nudging all examples moves the losses, as a share of how far dropping 1% of them does."""
+        return self._memo.figure("noise", lambda: self._relative_size(self._response(self._nudged)))
 
     def curvature(self) -> tuple[CurvatureName, str]:
         """The curvature for this run, and the reason.
@@ -55,7 +58,7 @@ class Stability:
             return "gauss-newton", reason
         if self.noise() > MOST_NONLINEARITY:
             return "gauss-newton", "because the run is too noisy to respond in proportion"
-        nonlinearity = self._memo.figure("nonlinearity", lambda: 2 * self._departure(0.5))
+        nonlinearity = self._memo.figure("nonlinearity", self._nonlinearity)
         reason = f"because retraining departs by {nonlinearity:.0%} from a response in proportion"
         return "exact" if nonlinearity <= MOST_NONLINEARITY else "gauss-newton", reason
 
@@ -71,46 +74,56 @@ class Stability:
         return bool(self._memo.figure(name, lambda: float(self._fails_trial(queries, effects.double()))))
 
     def _fails_trial(self, queries: Queries, effects: Tensor) -> bool:
-        replica, ids = self._replica, self._replica.recording.ids
-        strength = F.normalize(effects[:SAMPLE], dim=1).sum(0)
-        columns = strength.topk(len(self._chosen)).indices
-        predicted = -effects[:SAMPLE, columns].sum(1)
-
-        def outputs() -> Tensor:
-            return queries.values()[:SAMPLE].cpu().double()
-
-        self._retrain({})
-        recorded = outputs()
-        self._losses_with(1 - NUDGE)
-        assert self._nudged is not None
-        self._nudged.put_into(replica)
-        noise = outputs() - recorded
-        self._retrain({ids[column]: 0.0 for column in columns.tolist()})
-        real = outputs() - recorded
+        ids, effects = self._replica.recording.ids, effects[:SAMPLE]
+        columns = F.normalize(effects, dim=1).sum(0).topk(len(self._chosen)).indices
+        predicted = -effects[:, columns].sum(1)
+        dropped = self._model_with({ids[column]: 0.0 for column in columns.tolist()})
+        recorded = self._outputs(queries, self._recorded)[:SAMPLE]
+        real = self._outputs(queries, dropped)[:SAMPLE] - recorded
+        noise = self._outputs(queries, self._nudged)[:SAMPLE] - recorded
         follows = real.dot(predicted) >= _LEAST_SLOPE * predicted.dot(predicted)
         return not (follows and real.norm() >= _LEAST_SIGNAL * noise.norm())
 
-    def _retrain(self, weights: dict[Id, float]) -> None:
+    def _nonlinearity(self) -> float:
+        """How far dropping the chosen examples is from twice the change of halving their weight."""
+        halving = self._response(self._model_with(dict.fromkeys(self._chosen, 0.5)))
+        return self._relative_size(self._dropping - 2 * halving)
+
+    def _relative_size(self, response: Tensor) -> float:
+        finite = response.isfinite() & self._dropping.isfinite()
+        return float((response[finite].norm() / self._dropping[finite].norm()).nan_to_num(posinf=1))
+
+    def _model_with(self, weights: dict[Id, float]) -> Point:
         with progress("Measuring how the run responds", self._replica.recording.steps) as advance:
             retrain(self._replica, weights, advance)
         self._replica.deploy()
+        return Point.of(self._replica)
 
-    def _departure(self, weight: float) -> float:
-        """How far the response to that weight is from its share of the response to dropping, relative to the latter."""
-        recorded = self._losses_with(1.0)
-        dropping = self._losses_with(0.0) - recorded
-        excess = self._losses_with(weight) - recorded - (1 - weight) * dropping
-        finite = excess.isfinite()
-        return float((excess[finite].norm() / dropping[finite].norm()).nan_to_num(posinf=1))
+    def _response(self, model: Point) -> Tensor:
+        """How the watched losses differ from the recorded model's."""
+        batches, others = self._watched
+        losses = [torch.cat([self._outputs(batch, each) for batch in batches]) for each in (model, self._recorded)]
+        return (losses[0] - losses[1])[others]
 
-    def _losses_with(self, weight: float) -> Tensor:
-        if weight not in self._losses:
-            batches, others = self._watched
-            self._retrain({} if weight == 1 else dict.fromkeys(self._chosen, weight))
-            if weight == 1 - NUDGE:
-                self._nudged = Point.of(self._replica)
-            self._losses[weight] = torch.cat([batch.values() for batch in batches]).cpu().double()[others]
-        return self._losses[weight]
+    def _outputs(self, queries: Queries, model: Point) -> Tensor:
+        model.put_into(self._replica)
+        self._replica.evaluate()
+        return queries.values().cpu().double()
+
+    @cached_property
+    def _recorded(self) -> Point:
+        return self._model_with({})
+
+    @cached_property
+    def _nudged(self) -> Point:
+        """A nudge grows only if it flips a unit or meets an unstable stretch, so every example gets one."""
+        ids = self._replica.recording.ids
+        signs = 2 * torch.randint(2, (len(ids),), generator=torch.Generator().manual_seed(0)) - 1
+        return self._model_with(dict(zip(ids, (1 + NUDGE * signs.double()).tolist(), strict=True)))
+
+    @cached_property
+    def _dropping(self) -> Tensor:
+        return self._response(self._model_with(dict.fromkeys(self._chosen, 0.0)))
 
     @cached_property
     def _chosen(self) -> set[Id]:

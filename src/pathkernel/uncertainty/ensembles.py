@@ -14,7 +14,7 @@ from pathkernel.core.errors import PathKernelError
 from pathkernel.core.evaluation import Evaluation, without_autocast
 from pathkernel.kernels.base import as_batch
 from pathkernel.uncertainty.likelihoods import Likelihood, check_likelihood
-from pathkernel.uncertainty.network import output_rows
+from pathkernel.uncertainty.network import check_logits, output_rows
 from pathkernel.uncertainty.predictions import LabelPrediction, NormalPrediction, Prediction
 
 _ROWS = 64  # inputs in one forward pass
@@ -34,6 +34,7 @@ class _PointEstimate:
     @torch.no_grad()
     @without_autocast()
     def predict(self, inputs: Batch) -> Prediction:
+        check_logits(self.evaluate, as_batch(inputs), self.likelihood)
         outputs = torch.cat([self.evaluate(block).cpu() for block in blocks(as_batch(inputs), _ROWS)]).double()
         latents = self.likelihood.latent(outputs).shape[1]
         certain = outputs.new_zeros(()).expand(len(outputs), latents, latents)

@@ -15,8 +15,9 @@ from pathkernel.core.evaluation import Evaluation
 from pathkernel.core.memory import SHARED_CACHE, bytes_in, how_many, saved_bytes
 from pathkernel.gradients import Dense, ExampleGradients, Gradient, widened
 from pathkernel.gradients.factors import Outer
+from pathkernel.gradients.rewrites import Differentiable
 from pathkernel.uncertainty.examples import as_rows
-from pathkernel.uncertainty.likelihoods import Likelihood
+from pathkernel.uncertainty.likelihoods import Likelihood, Regression
 
 Gradients = dict[str, Gradient]
 """The gradients of B values, by parameter."""
@@ -31,6 +32,20 @@ def is_rank_one(gradient: Gradient) -> TypeGuard[Outer]:
 def output_rows(model: nn.Module, inputs: Batch) -> Tensor:
     """The model's outputs, ``(B, O)``."""
     return widened(as_rows(call_on_any(model, inputs), inputs))
+
+
+def check_logits(evaluate: Evaluation, inputs: Batch, likelihood: Likelihood) -> None:
+    """A classifier's likelihood would apply a softmax or a sigmoid to probabilities a second time."""
+    if isinstance(likelihood, Regression):
+        return
+    with torch.no_grad(), Differentiable(dict) as mode:
+        outputs = evaluate(take(inputs, slice(2)))
+    for _, result in mode.squashed:
+        if result.min() >= 0 and torch.equal(widened(result).flatten(), outputs.flatten()):
+            raise PathKernelError(
+                "The model ends in a softmax or a sigmoid, and the likelihood takes logits. Pass the model without "
+                "that last step."
+            )
 
 
 @dataclass(frozen=True)
@@ -71,6 +86,7 @@ class LinearisedNetwork:
         return self._evaluate(inputs)
 
     def sizes(self, inputs: Batch) -> Sizes:
+        check_logits(self._evaluate, inputs, self.likelihood)
         sample = take(inputs, slice(2))
         outputs, gradients = self.jacobian(sample, first=1)
         activations = self._activation_bytes(sample) // len(outputs)
