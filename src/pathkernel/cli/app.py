@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from pathkernel.cli.options import Training
+from pathkernel.cli.options import Score, Training
 from pathkernel.cli.terminal import printable
 from pathkernel.core.errors import PathKernelError
 from pathkernel.tabular.style import COLUMN_TYPES, DateOrder, Decimal, Style, Task, parse_types
@@ -58,6 +58,7 @@ Types = Annotated[
 ]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The same seed gives the same results.")]
 UnusedSeed = Annotated[int, Option(help="Taken by every command. This one always gives the same results.")]
+Device = Annotated[str | None, Option(metavar="NAME", help="By default cuda if there is one, or else cpu.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -205,6 +206,59 @@ def explain(
     from pathkernel.cli.explain import explain
 
     explain(folder, new, out, Style(decimal, dates, encoding, sheet), rows=rows, top=top).show(json=json)
+
+
+@app.command()
+def index(
+    model: Annotated[
+        str, Argument(help="A Hugging Face classifier or language model: its folder, a Trainer's, or its name.")
+    ],
+    data: Annotated[Path, Argument(help=f"The texts or chats that it was trained on. {FILES}, or a .txt file.")],
+    *,
+    out: Annotated[Path, Option(help="A new or empty folder. A build that was stopped there goes on.")],
+    text: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="The column of texts or chats. Twice for pairs of texts.")
+    ] = None,
+    target: Annotated[str | None, Option(metavar="COLUMN", help="The column of labels or completions.")] = None,
+    base: Annotated[
+        str | None, Option(metavar="NAME", help="Without checkpoints, the pretrained model that was fine-tuned.")
+    ] = None,
+    tokenizer: Annotated[str | None, Option(metavar="NAME", help="By default, the one beside the model.")] = None,
+    max_length: Annotated[int | None, Option(min=2, help="The tokens at which training cut the texts.")] = None,
+    device: Device = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="The budget to work in, such as 2GB.")] = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+    seed: UnusedSeed = 0,
+    json: Json = False,
+) -> None:
+    """Index the training texts of a Hugging Face model, so that `ask` can answer at once."""
+    from pathkernel.cli.index import IndexOptions, index
+
+    options = IndexOptions(text or [], target, base, tokenizer, max_length, device, memory)
+    index(model, data, out, options, Style(encoding=encoding, sheet=sheet)).show(json=json)
+
+
+@app.command()
+def ask(
+    folder: Annotated[Path, Argument(help="A folder that `pathkernel index` wrote.")],
+    text: Annotated[str | None, Argument(help="Without it, each line that you type or pipe in is asked.")] = None,
+    *,
+    answer: Annotated[str | None, Option(help="The label or the answer to trace. By default, the model's.")] = None,
+    by: Annotated[
+        Score | None, Option(help="By default, effects for a classifier and similar for a language model.")
+    ] = None,
+    top: Annotated[int, Option(min=1, max=50, help="How many training texts to list.")] = 5,
+    report: Annotated[Path | None, Option(help="A new HTML file that shades the words that count.")] = None,
+    model: Annotated[str | None, Option(metavar="FOLDER", help="Where the model is, if it has moved.")] = None,
+    device: Device = None,
+    seed: UnusedSeed = 0,
+    json: Json = False,
+) -> None:
+    """Show the training texts behind what an indexed model does with a text."""
+    from pathkernel.cli.ask import AskOptions, ask
+
+    ask(folder, text, AskOptions(answer, by, top, report, model, device, json))
 
 
 @app.command()

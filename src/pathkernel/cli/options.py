@@ -2,8 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
 from pathkernel.tabular.style import Task
+
+
+class Score(StrEnum):
+    EFFECTS = "effects"
+    SIMILAR = "similar"
 
 
 @dataclass(frozen=True)
