@@ -17,8 +17,9 @@ from accelerate.state import AcceleratorState  # noqa: E402
 
 from pathkernel.lightning import Record  # noqa: E402
 from pathkernel.store.folder import Folder  # noqa: E402
-from pathkernel.transformers import Trainer, load  # noqa: E402
+from pathkernel.transformers import Trainer, load, record  # noqa: E402
 from tests.stacks import test_lightning, test_transformers, tiny  # noqa: E402
+from tests.stacks import test_transformers_subclasses as subclasses  # noqa: E402
 
 pytestmark = [
     *test_lightning.pytestmark,
@@ -56,6 +57,28 @@ def test_the_trainer_records_all_processes_as_one_run(tmp_path):
     assert (run.ids, run.steps) == (list(range(24)), 4)
     torch.testing.assert_close(*map(test_transformers.weights, (run.model(), saved)))
     assert run.explain(tiny.FACTS).relative_residual.max() < 1e-5
+
+
+@pytest.mark.parametrize("kind", [subclasses.Preferring, subclasses.Supervised])
+def test_a_trainer_that_gathers_its_metrics_is_replayed_by_one_process(tmp_path, monkeypatch, kind):
+    pytest.importorskip("trl")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1, "max_steps": 4, "bf16": False}
+
+    def work():
+        AcceleratorState._reset_state(reset_partial_state=True)
+        loop = kind(gentle=False, settings=settings | {"ddp_backend": "gloo", "ddp_find_unused_parameters": False})
+        stock = subclasses.built(loop, tmp_path)
+        stock.train()
+        ours = record(subclasses.built(loop, tmp_path))
+        ours.train()
+        assert test_lightning.same_weights(ours.model, stock.model)
+
+    in_two_processes(work)
+    loop = kind(gentle=False, settings=settings)
+    run = subclasses.opened(loop, tmp_path)
+    assert (run.ids, run.steps) == (list(range(6)), 4)
+    assert run.explain(loop.query).relative_residual < 1e-3
 
 
 def test_every_process_has_written_the_steps_up_to_a_checkpoint(tmp_path):

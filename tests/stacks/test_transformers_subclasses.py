@@ -450,3 +450,13 @@ def test_token_scores_do_not_depend_on_how_the_loss_was_found_or_the_rows_were_j
         run = load(trainer.args.output_dir, trainer=trainer)
         scores.append(run.explain(tiny.FACTS[0]).tokens([1])[1][:, :4])
     torch.testing.assert_close(scores[1:], [scores[0]] * 2, rtol=1e-3, atol=1e-7)
+
+
+def test_a_loss_that_is_no_sum_over_examples_is_refused_at_the_first_batch(tmp_path):
+    class Ranking(Embedding):
+        def task(self, losses, model):
+            return [{"a": text, "b": "oslo", "score": len(text)} for text in TEXTS], losses.CoSENTLoss(model)
+
+    with pytest.raises(pk.PathKernelError, match=r"SentenceTransformerTrainer's loss.*logsumexp"):
+        record(built(Ranking(), tmp_path)).train()
+    assert not (tmp_path / "_run" / "transformers.json").exists()

@@ -108,6 +108,11 @@ class QueryEncoder:
             rows = list(private.prepare_preferences(self.trainer, Dataset.from_list(rows)))
         if len(rows) != count:
             raise PathKernelError("A query's prompt alone fills the trainer's max_length. Shorten it.")
+        if "ref_chosen_logps" in self.example and "ref_chosen_logps" not in rows[0]:
+            raise PathKernelError(
+                "With precompute_ref_log_probs, a pair needs the reference model's scores. Pass rows of "
+                "trainer.train_dataset or trainer.eval_dataset, which have them, or ask about (prompt, answer)."
+            )
         return fold(self.trainer.data_collator([dict(row) for row in rows]), count)
 
     def _is_raw_text(self, query: Mapping[str, Any]) -> bool:

@@ -156,13 +156,22 @@ class _TrainerRecording:
         ids, batch = ids_and_batch(inputs)
         items = args[1] if len(args) > 1 else options.get("num_items_in_batch")
         call = LossCall(trainer, model, batch, items)
+        is_first = self._recorder is None
         opened = self._recorder or self._open(call)
 
         def recorded(batch: dict[str, Any]) -> Any:
             with trainer.accelerator.autocast():  # see precision.py
                 return opened.loss(batch, ids=ids)
 
-        return self._objective.compute(call, recorded)
+        try:
+            return self._objective.compute(call, recorded)
+        except RecordingError as error:
+            if not is_first:
+                raise
+            raise RecordingError(
+                f"{type(trainer).__name__}'s loss cannot be recorded. It must be a sum or a mean of terms for single "
+                f"examples, so choose another, or pass one as `loss=`. {error}"
+            ) from None
 
     def _before_upload(self, init_repo: Method, *args: Any, **options: Any) -> None:
         check_not_uploaded(self.folder, self._trainer.args)
