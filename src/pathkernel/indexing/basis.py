@@ -26,10 +26,10 @@ class Side:
     """The leading eigenvectors of one Kronecker factor. All other directions share one eigenvalue."""
 
     vectors: Tensor  # (r, side), orthonormal rows
-    scales: Tensor  # (r + 1,): the inverse square roots of the damped eigenvalues, and last that of the others
+    scales: Tensor  # (r + 1,): what whitening multiplies each of them by, and last all other directions
 
     def whiten(self, rows: Tensor) -> Tensor:
-        """``rows``, ``(..., side)``, times the inverse square root of the factor."""
+        """``rows``, ``(..., side)``, with their common directions shrunk and their rare ones stretched."""
         leading = rotate(rows, self.vectors) * (self.scales[:-1] - self.scales[-1])
         return rotate(leading, self.vectors.T).addcmul_(rows, self.scales[-1])
 
@@ -68,7 +68,7 @@ class Block:
         return torch.stack(matrices).sum(0)
 
     def whitened(self, gradient: Gradient) -> Gradient:
-        """The gradients times the inverse square root of their second moment, in all dimensions."""
+        """The gradients, whitened on both sides, in all dimensions."""
         outer = as_outer(gradient)
         if outer is not None and outer.rank < min(outer.left.shape[2], outer.right.shape[2]):
             return Outer(self.left.whiten(outer.left), self.right.whiten(outer.right), outer.shape)

@@ -15,7 +15,7 @@ from pathkernel.gradients.matmul import add_inner_products
 from pathkernel.indexing.basis import Basis, Gradients
 from pathkernel.indexing.corpus import Corpus, spread
 from pathkernel.indexing.evaluator import DRAWS, Evaluator
-from pathkernel.indexing.fitting import BasisFit, nan_gradient
+from pathkernel.indexing.fitting import PLAIN, RARE_FIRST, BasisFit, nan_gradient
 from pathkernel.indexing.path import ModelPath, is_large
 from pathkernel.indexing.roots import losses_and_logits, root_values
 
@@ -34,6 +34,7 @@ class CurvatureRows:
         self._path, self._loss, self._corpus = path, loss, corpus
         self._gradients = ExampleGradients(path.trained)
         self._is_large = is_large(path.model)
+        self._has_tokens = False
         self._batches_per_example = len(corpus.groups) / len(corpus.ids)
 
     def basis(self) -> Basis:
@@ -47,7 +48,7 @@ class CurvatureRows:
                 fit.restart()
                 for gradients, _ in self._rows(chosen, self._path.middle, advance):
                     fit.add(gradients)
-        return fit.basis(dimensions_for(len(self._corpus.ids)))
+        return fit.basis(dimensions_for(len(self._corpus.ids)), RARE_FIRST if self._has_tokens else PLAIN)
 
     def inverse(self, basis: Basis) -> Tensor:
         """``(H + λ)⁻¹ / N`` in ``basis``, for the Gauss-Newton matrix H, averaged over examples and models."""
@@ -84,6 +85,7 @@ class CurvatureRows:
             done = 0
             for chunk in self._loss.chunks(batch, len(ids)):
                 losses, logits = losses_and_logits(self._path.model, partial(self._loss.raw, chunk, model))
+                self._has_tokens = losses.ndim == 2 and any(each.ndim == 3 for each in logits)
                 values = root_values(losses, logits, generator)
                 if chunk.repeated:
                     values = values.sum()[None] / math.sqrt(DRAWS)

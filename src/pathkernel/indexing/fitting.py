@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +14,22 @@ from pathkernel.indexing.basis import SKETCH_SIDE, SKETCH_WIDTH, Basis, Block, G
 
 _MOST_RANK, _LEAST_RANK = 512, 32  # eigenvectors that are kept of a long side
 _THIN = 16  # a two-sided sketch of a matrix with fewer rows or columns would waste most of its entries
-_WHITENING_DAMPING = 0.1  # of a factor's mean eigenvalue
 # How far parameters are brought to one scale, from 0 for not at all to 1 for equal variances. Examples leave their
 # mark on layers with small gradients too. This is how Adam scales them, and it served as well for plain SGD.
 _EVENNESS = 0.5
 _FAINT = 1e-3  # of the mean variance of all weights; a parameter with less holds mostly rounding, and is not amplified
+
+
+class Whitening(NamedTuple):
+    """A direction is scaled by ``(eigenvalue / mean eigenvalue + damping) ** -power``."""
+
+    damping: float
+    power: float
+
+
+PLAIN = Whitening(0.1, 0.5)
+RARE_FIRST = Whitening(0.01, 1.0)
+"""For texts. Each holds many things, and what it shares with others would outweigh the fact that sets it apart."""
 
 
 class BasisFit:
@@ -47,7 +59,7 @@ class BasisFit:
             for factor in pair:
                 factor.restart()
 
-    def basis(self, dimensions: int) -> Basis:
+    def basis(self, dimensions: int, whitening: Whitening = PLAIN) -> Basis:
         """Keeps the ``dimensions`` directions, over all parameters, whose products of eigenvalues are largest."""
         self._check_finite()
         traces = {name: max(left.trace(), right.trace()) for name, (left, right) in self._factors.items()}
@@ -62,8 +74,8 @@ class BasisFit:
         for name, (left, right) in self._factors.items():
             # The sample may never have reached a parameter, such as a rare expert.
             variance = (traces[name] / sizes[name] or mean_variance) + _FAINT * mean_variance
-            left_shares, left_side = _side(left, 1 / math.sqrt(variance))
-            right_shares, right_side = _side(right, 1.0)
+            left_shares, left_side = _side(left, whitening, 1 / math.sqrt(variance))
+            right_shares, right_side = _side(right, whitening, 1.0)
             sides[name] = left_side, right_side
             gains[name] = variance ** -(_EVENNESS / 2)
             products[name] = gains[name] ** 2 * traces[name] * torch.outer(left_shares, right_shares).cpu().double()
@@ -111,13 +123,15 @@ def _factor(side: int, rank: int, parameter: Tensor) -> Factor:
     return LowRankFactor(side, rank, dtype, parameter.device)
 
 
-def _side(factor: Factor, gain: float) -> tuple[Tensor, Side]:
-    """Each eigenvalue's share of the trace, and the side, whose whitening is multiplied by ``gain``."""
+def _side(factor: Factor, whitening: Whitening, gain: float) -> tuple[Tensor, Side]:
+    """Each eigenvalue's share of the trace, and the side. Whitening multiplies the total variance by ``gain``²."""
     values, vectors = factor.eigen()
     shares = values / (factor.trace() or 1.0)
-    others = (1 - shares.sum()).clamp(min=0) / max(1, factor.side - len(shares))
-    relative = torch.cat([shares, others[None]]) * factor.side
-    return shares, Side(vectors, gain * (relative + _WHITENING_DAMPING).rsqrt())
+    rest = (1 - shares.sum()).clamp(min=0)[None]
+    relative = torch.cat([shares, rest / max(1, factor.side - len(shares))]) * factor.side
+    scales = (relative + whitening.damping) ** -whitening.power
+    variance = torch.cat([shares, rest]) @ scales.square()
+    return shares, Side(vectors, gain * scales / variance.sqrt())
 
 
 def _leading_counts(products: dict[str, Tensor], dimensions: int) -> dict[str, Tensor]:
