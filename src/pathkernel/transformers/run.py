@@ -19,6 +19,7 @@ from pathkernel.results import Display, Similarity
 from pathkernel.run import Run
 from pathkernel.sweep.shares import Question
 from pathkernel.transformers.explanation import TextExplanation
+from pathkernel.transformers.index import TextIndex
 from pathkernel.transformers.layouts import PACKING
 from pathkernel.transformers.losses import logits_of
 from pathkernel.transformers.metadata import Metadata
@@ -104,6 +105,17 @@ class TextRun(Run):
         if queries is not None:
             queries = self._encoded(queries)
         return super().similar(queries, output or self._encoder.comparison_for(queries), **options)
+
+    def index(self, **options: Any) -> TextIndex:
+        """The run's index, as ``pathkernel.Run.index`` gives it, which also takes text.
+
+        Args:
+            **options: ``memory``, as for ``pathkernel.Run.index``.
+
+        Returns:
+            The index.
+        """
+        return TextIndex(super().index(**options), self._encoder)
 
     @contextmanager
     def _asking(self, queries: Any, output: Output | None, budget: int, *, mean: bool = False) -> Iterator[Queries]:
