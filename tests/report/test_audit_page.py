@@ -21,7 +21,7 @@ DOUBTS = Doubts(
     evidence=[[] if j < 110 else [j - 100, 3] for j in range(SIZE)],
 )
 TEXTS = [f"Text number {j}." for j in range(SIZE)]
-TEXTS[20:23] = ["A small Café", "café, small", "word " * 300 + "needle"]
+TEXTS[20:23] = ["A small Café for Weiß", "café, small", "word " * 300 + "needle"]
 SOURCE = Source(
     columns=["ticket", "body", "label"],
     cells=[[f"T-{9000 + j}", TEXTS[j], DOUBTS.labels[j]] for j in range(SIZE)],
@@ -72,9 +72,9 @@ def test_the_most_doubtful_come_first_a_page_at_a_time(page):
 
 def test_the_page_says_what_the_number_beside_a_row_means(page):
     assert "It is not a probability" in texts(page(), "#meaning")[0]
-    shown = page(dataclasses.replace(DOUBTS, probability=np.arange(SIZE) / 119))
+    shown = page(dataclasses.replace(DOUBTS, probability=[*np.arange(119) / 119, np.nan]))
     assert texts(shown, "#meaning")[0].startswith("Chance wrong is how likely")
-    assert texts(shown, ".score b")[:3] == ["over 99%", "over 99%", "98%"]
+    assert texts(shown, ".score b")[:3] == ["cannot judge", "over 99%", "98%"]
 
 
 def test_columns_sort_as_numbers_and_ties_keep_the_most_doubtful_first(page):
@@ -99,7 +99,15 @@ def test_filters_combine_and_say_what_they_hide(page):
 
 def test_search_finds_ids_row_numbers_phrases_accents_and_late_words(page):
     shown = page(source=SOURCE)
-    expected = {"t-9007": [7], "row 11": [11], "#1": [1], "11": [11], "needle": [22], '"small cafe"': [20]}
+    expected = {
+        "t-9007": [7],
+        "row 11": [11],
+        "#1": [1],
+        "11": [11],
+        "needle": [22],
+        "weiss": [20],
+        '"small cafe"': [20],
+    }
     for query, rows in (expected | {"cafe": [21, 20], "small CAFÉ": [20, 21]}).items():
         shown.execute_script("byId('search').value = arguments[0]; byId('search').oninput()", query)
         assert listed(shown) == rows, query
@@ -133,9 +141,25 @@ def test_a_findings_rows_are_tagged_and_listed_group_by_group(page):
     assert listed(shown) == [5, 90, 60, 7]
     assert texts(shown, ".tag") == ["copy"] * 4
     assert texts(shown, ".evidence .name") == ["id 90", "id 5", "id 7", "id 60"]
-    click(shown, ".row:first-child .drop")
+
+
+def test_thinning_duplicates_keeps_the_least_doubtful_and_leaves_conflicts_to_a_person(page):
+    shown = page(findings=[Finding("Copies", "", [[90, 6], [61, 8], [31, 10]])])
+    click(shown, "[data-finding]")
+    click(shown, ".row:last-child .keep")
     choose(shown, "thin")
-    assert decided(shown) == ["Drop", "Keep", "Keep", "Drop"]
+    assert (texts(shown, "[data-decision=keep] .id"), texts(shown, "[data-decision=drop] .id")) == (
+        ["6", "10"],
+        ["90", "31"],
+    )
+    assert "2 are left to you, as their labels conflict" in texts(shown, "#message")[0]
+
+
+def test_equal_scores_are_not_shown_as_a_ranking(page):
+    shown = page(Doubts([3, 4], [0, 0], [False, False], labels=[2117000.0, 0.5]), classes=[])
+    assert "not ranked" in texts(shown, "#meaning")[0]
+    assert (texts(shown, ".score"), texts(shown, "figure")) == (["", ""], [])
+    assert texts(shown, ".given") == ["2\u202f117\u202f000", "0.5"]
 
 
 def test_keys_decide_rows_and_undo_goes_back(page):
@@ -196,8 +220,8 @@ def test_the_export_holds_the_listed_rows_and_no_others(page, tmp_path):
     shown = page(source=SOURCE)
     press(shown, "j3/#118")
     assert lines_of(download(shown, "#export", tmp_path / "labels-to-check.csv")) == [
-        ["id", "label", "suggested", "score", "flagged", "evidence", "ticket", "body", "label (original)"],
-        ["118", "even", "odd", "18", "true", "18, 3", "T-9118", "Text number 118.", "even"],
+        ["id", "label", "suggested", "score", "flagged", "evidence", "reviewed", "ticket", "body", "label (original)"],
+        ["118", "even", "odd", "18", "true", "18, 3", "", "T-9118", "Text number 118.", "even"],
     ]
 
 

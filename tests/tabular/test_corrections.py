@@ -73,11 +73,17 @@ def test_a_compressed_file_without_a_header_is_corrected(correct):
 
 @pytest.mark.parametrize(
     ("cells", "label", "expected"),
-    [(["1,5 kg", "2,25 kg", "7 kg"], "3.75", "3,75 kg"), (["$1,200.50", "-$2.25", "$3.00"], "-8", "-$8")],
+    [
+        (["1,5 kg", "2,25 kg", "7 kg"], "3.75", "3,75 kg"),
+        (["$1,200.50", "-$2.25", "$3.00"], "-8", "-$8.00"),
+        (["$1,618,000", "$46,380", "$900"], "$463,800", "$463,800"),
+        (["$1,618,000", "$46,380", "$900"], "191560", "$191,560"),
+        (["1.618.000", "46.380,5", "900"], "463.800", "463.800"),
+    ],
 )
 def test_a_number_is_written_as_its_column_writes_numbers(correct, cells, label, expected):
     content = "x;kind\n" + "".join(f"a;{cell}\n" for cell in cells)
-    assert correct(content, f"4,relabel,{label}\n").decode() == content.replace(cells[2], expected)
+    assert correct(content, f'4,relabel,"{label}"\n').decode() == content.replace(cells[2], expected)
 
 
 @pytest.mark.parametrize("dropped", [[2], [4], [5], [4, 5], [2, 4, 5]])
@@ -203,10 +209,12 @@ def test_a_folder_is_copied_with_files_moved_and_left_out(tmp_path):
 
 def test_fingerprints_tie_decisions_to_the_rows_that_were_reviewed(correct, tmp_path):
     (tmp_path / "data.csv").write_text(TEXT)
-    marks = row_fingerprints(all_text(read_grid(tmp_path / "data.csv", ["kind"], Style()).cells))
+    marks = row_fingerprints(all_text(read_grid(tmp_path / "data.csv", ["kind"], Style()).cells), "kind")
     options = {"decisions": f"3,drop,,{marks[1]}\n5,keep,,\n", "header": "row,decision,label,fingerprint\n"}
     with pytest.raises(PathKernelError, match=r"made for other data .* row 3 is not what was reviewed"):
         correct(TEXT.replace("Hello,spam,-$2.25\n", "") + "Bye,ham,$1\n", **options)
+    with pytest.raises(PathKernelError, match="the same --target"):
+        correct(TEXT, target="text", **options)
     assert b"Lunch" not in correct(TEXT.replace("WIN", "WIN!"), **options)
 
 
@@ -215,6 +223,8 @@ def test_labels_that_were_corrected_in_an_audits_table_are_applied(correct):
     lines = "4,spam,spam,0,False,WIN,spam,$0\n2,ham,ham,9,True,Hello,spam,'-$2.25\n"
     with pytest.raises(PathKernelError, match="row 4 holds other values"):
         correct(TEXT.replace("WIN,spam,$0", "FREE,spam,$9"), lines, header=header)
+    with pytest.raises(PathKernelError, match="If that is a correction, write it under 'label'"):
+        correct(TEXT, lines.replace("WIN,spam", "WIN,ham"), header=header)
     assert correct(TEXT, lines, header=header).decode() == TEXT.replace("Hello,spam", "Hello,ham")
 
 
@@ -237,6 +247,8 @@ def test_decisions_are_read_as_a_spreadsheet_saves_them(tmp_path):
         ("2,drop,\ncats/1.png,drop,", {}, "no data in row cats/1.png"),
         ("2,delete,", {}, "Write keep, relabel or drop"),
         ("2,relabel,", {}, "gives no label"),
+        ("2,,spam", {}, "change nothing"),
+        ("2,relabel,5 kg", {"target": "refund"}, "the labels are numbers"),
         (",drop,", {}, "has no row"),
         ("2,relabel,hamm", {}, r"Did you mean 'ham'\? If it is a new class, pass --new-labels"),
         ("2,keep,ham", {}, "is keep, but its label is 'spam'"),

@@ -35,13 +35,15 @@ def review_source(path: Path, data: Dataset, kinds: Mapping[str, str], training:
     """The rows of ``data`` for an audit's page, with the command that applies what is decided there."""
     cells, folder = data.rows.cells, ExampleFolder.at(path)
     if folder is None:
-        fingerprints = row_fingerprints(cells)
+        fingerprints = row_fingerprints(cells, str(data.target))
     else:
         files = {file_name(file): file for file in folder.files}
         fingerprints = file_fingerprints(files[name] for name in data.rows.names)
     texts = [name for name, kind in kinds.items() if kind == "text"]
     command = apply_command(path, data.target, training, style)
-    return Source(list(cells.columns), cells.to_numpy(object).tolist(), texts, data.target, fingerprints, command)
+    return Source(
+        list(cells.columns), cells.to_numpy(object).tolist(), texts, data.target, fingerprints, command, data.notes
+    )
 
 
 def apply_command(path: Path, target: str | None, training: Training, style: Style) -> str:

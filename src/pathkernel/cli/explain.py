@@ -24,6 +24,7 @@ from pathkernel.report.words import called
 from pathkernel.run import Run
 from pathkernel.sklearn.reasons import Reasons, find_reasons
 from pathkernel.sklearn.storage import new_folder
+from pathkernel.tabular.cells import as_text
 from pathkernel.tabular.dataset import Dataset, in_words
 from pathkernel.tabular.style import Style
 
@@ -131,6 +132,7 @@ def support_for(prediction: PredictedRow, contributions: np.ndarray, labels: np.
 
 
 def listed(reasons: Reasons, support: np.ndarray, prediction: PredictedRow, training: TrainingRows) -> Ranking:
+    prediction = prediction.resolving(reasons.before, [*(reasons.alone or []), reasons.after] if reasons.rows else [])
     entries = []
     for place, row in enumerate(reasons.rows):
         if reasons.alone is None:
@@ -140,14 +142,17 @@ def listed(reasons: Reasons, support: np.ndarray, prediction: PredictedRow, trai
             entries.append(Entry(row, reasons.before - output, training.show(row), outcome=prediction.outcome(output)))
     note = prediction.what_if(len(entries), reasons.before, reasons.after)
     if entries and reasons.tried > len(entries):
-        note += f" Of the {reasons.tried} that contributed most, the others proved replaceable."
+        note += f" {reasons.tried - len(entries)} more were tried, but the prediction did not need them."
     return training.named(Ranking("reasons", entries, note=note))
 
 
-def prediction_in(predicted: dict[str, Any], target: str | None, label: str | None) -> PredictedRow:
+def prediction_in(predicted: dict[str, Any], target: str | None, view: View, alike: Ranking) -> PredictedRow:
     interval = (predicted["low_90"], predicted["high_90"]) if "low_90" in predicted else None
+    unlabelled = dataclasses.replace(view, label=None)
+    twins = (entry for entry in alike.supporting if dataclasses.replace(entry.view, label=None) == unlabelled)
+    twin = next(twins, None)
     value, probability = predicted["prediction"], predicted.get("probability")
-    return PredictedRow(predicted["row"], target, value, probability, interval, label, predicted["reason"])
+    return PredictedRow(predicted["row"], target, value, probability, interval, view.label, predicted["reason"], twin)
 
 
 def answers(saved: Saved, run: Run, data: Dataset, training: TrainingRows, top: int) -> Iterator[Answer]:
@@ -158,23 +163,24 @@ def answers(saved: Saved, run: Run, data: Dataset, training: TrainingRows, top: 
     why = model.explain(inputs)
     similar = run.similar(queries, output=model.output)
     by_class = why.by_group(training.labels) if classes_of(model) else None
-    output_without = retrainer(model, run, queries, why.prediction)
+    trained = why.prediction if classes_of(model) else torch.tensor(columns["prediction"], dtype=torch.float64)
+    output_without = retrainer(model, run, queries, trained)
     show_new = data.rows.viewer(model.columns_)
     singly = len(data.table) <= MOST_CHECKED_SINGLY
     for row, name in enumerate(data.rows.names):
         view = show_new(row)
         predicted = {key: column[row] for key, column in columns.items()}
-        prediction = prediction_in(predicted, saved.target, view.label)
+        alike = training.named(rank("similarity", similar.values[row], run.ids, training.show, top=top))
+        prediction = prediction_in(predicted, saved.target, view, alike)
         support, direction = support_for(prediction, why.contributions[row].numpy(), training.labels)
         reasons = find_reasons(support, partial(output_without, row), direction, top=top, singly=singly)
         main = listed(reasons, support, prediction, training)
         account = why.section(row, view, training.show, top=top)
-        alike = rank("similarity", similar.values[row], run.ids, training.show, top=top)
         page = dataclasses.replace(
             account,
-            rankings=[main, training.named(alike), training.named(account.rankings[0])],
+            rankings=[main, alike, training.named(account.rankings[0])],
             name=called(name, "") if isinstance(name, str) else f"Row {name}",
-            summary=prediction.opening(main.supporting, training.source),
+            summary=prediction.opening(main.supporting, reasons.after - reasons.before, training.source),
             by_group=None if by_class is None else {str(key): total for key, total in by_class.iloc[row].items()},
             by_layer=None,  # the layers mean nothing to those who never saw the model
         )
@@ -203,13 +209,15 @@ def as_message(answer: Answer) -> list[Any]:
     if "probability" in predicted:
         sureness = percent(predicted["probability"])
     else:
-        sureness = f"90% interval {predicted['low_90']} to {predicted['high_90']}"
-    heading = f"{answer.page.name}: Predicted {predicted['prediction']} ({sureness})."
+        sureness = f"90% interval {as_text(predicted['low_90'])} to {as_text(predicted['high_90'])}"
+    heading = f"{answer.page.name}: Predicted {as_text(predicted['prediction'])} ({sureness})."
     rows = []
     for entry in main.supporting:
         label = f"{entry.view.label} (doubtful)" if entry.doubtful else entry.view.label
-        rows.append([entry.id, label, entry.outcome or "", in_words(entry.view)])
-    reasons = [table(["row", "label", "without it", "example"], rows)] if rows else []
+        name = called(entry.id, "row")
+        words = in_words(entry.view)
+        rows.append([label, entry.outcome or "", f"{name}: {words}" if words else name])
+    reasons = [table(["label", "without it", "training example"], rows)] if rows else []
     return [heading, *answer.prediction.remarks(), *reasons, main.note, ""]
 
 
@@ -246,6 +254,8 @@ def explain(folder: Path, new: Path, out: Path | None, style: Style, *, rows: st
     message: list[Any] = list(notes)
     for answer in found[:PRINTED_ROWS]:
         message += as_message(answer)
-    message.append(f"Wrote {out / 'report.html'}" + (f", with all {len(found)} in full." if found[1:] else "."))
+    message.append(
+        f"Wrote {out / 'report.html'}" + (f", which explains all {len(found)}." if found[PRINTED_ROWS:] else ".")
+    )
     facts = {"notes": notes, "report": str(out / "report.html"), "explanations": list(map(as_facts, found))}
     return Result(facts, message)

@@ -27,12 +27,12 @@ class Doubts:
 
     Attributes:
         ids: What each example is called.
-        scores: Higher is more doubtful.
+        scores: Higher is more doubtful. If all are equal, the page says that the examples are not ranked.
         flagged: Which labels are most worth a look.
         labels: The given labels. They default to those of the examples' views.
         suggested: The likeliest labels. None or NaN is no suggestion.
         evidence: For each example, the ids of those that contradict it. It may be empty.
-        probability: The chance that each label is wrong. The page shows it in place of the score.
+        probability: The chance that each label is wrong, or NaN where that cannot be judged. It replaces the score.
     """
 
     ids: Sequence[Any] | np.ndarray
@@ -74,6 +74,7 @@ class Source:
         target: The column of labels.
         fingerprints: A code for what each row holds, by which saved decisions are tied to this data.
         command: The command that carries the saved decisions out.
+        notes: What reading chose or left out. They get a card above the list.
     """
 
     columns: Sequence[str]
@@ -82,6 +83,7 @@ class Source:
     target: str | None = None
     fingerprints: Sequence[str] | None = None
     command: str | None = None
+    notes: Sequence[str] = ()
 
 
 def write_audit(
@@ -126,6 +128,7 @@ def write_audit(
     data |= {
         "idName": id_name,
         "evidence": evidence,
+        "ranked": len(order) == 1 or data["scores"][0] > data["scores"][-1],
         "classes": choices(data["labels"], data["suggested"]) if classes is None else list(map(cell, classes)),
         "findings": [pack_finding(found, row_of) for found in findings],
         "key": storage_key(data),
@@ -141,8 +144,8 @@ def write_audit(
         findings=findings,
         mixups=words.common_mixups(data["labels"], data["suggested"], flagged),
         histogram=charts.histogram(np.array(data["scores"]), flagged),
-        command=source and source.command,
-        notes=notes,
+        source=source,
+        notes=[note for note in notes if source is None or note not in source.notes],
     )
 
 
@@ -150,9 +153,8 @@ def check(doubts: Doubts) -> None:
     columns: list[Any] = list(vars(doubts).values())
     if not len(doubts.ids) or any(column is not None and len(column) != len(doubts.ids) for column in columns):
         raise PathKernelError("An audit report needs at least one example, and columns of one length.")
-    for numbers in (doubts.scores, doubts.probability):
-        if numbers is not None and not np.isfinite(np.asarray(numbers, dtype=float)).all():
-            raise PathKernelError("An audit report needs a finite score for each example.")
+    if not np.isfinite(np.asarray(doubts.scores, dtype=float)).all():
+        raise PathKernelError("An audit report needs a finite score for each example.")
 
 
 def listed(ids: Sequence[Any], row_of: dict[Any, int]) -> list[int]:
@@ -212,8 +214,9 @@ def pack_doubts(doubts: Doubts, views: list[View], order: list[int]) -> dict[str
         values = list(column)
         return [cell(values[j]) for j in order]
 
-    def numbers(column: ArrayLike) -> list[float]:
-        return [float(f"{number:.6g}") for number in np.asarray(column, dtype=float)[order]]
+    def numbers(column: ArrayLike) -> list[float | None]:
+        values = np.asarray(column, dtype=float)[order]
+        return [float(f"{number:.6g}") if np.isfinite(number) else None for number in values]
 
     return {
         "ids": [str(doubts.ids[j]) for j in order],

@@ -61,7 +61,7 @@ class Bars:
     linked: bool = False
 
 
-class Span(NamedTuple):
+class Stretch(NamedTuple):
     """A bar before it is placed. A ``total`` is a level, and any other a change."""
 
     name: str
@@ -80,7 +80,7 @@ class Span(NamedTuple):
         return "up" if self.change > 0 else "down"
 
 
-def bars_between(spans: list[Span], *, linked: bool = False) -> Bars:
+def bars_between(spans: list[Stretch], *, linked: bool = False) -> Bars:
     axis = Axis.over([0.0, *(span.start for span in spans), *(span.end for span in spans)])
     bars = [Bar(span.name, span.change, axis.at(span.start), axis.at(span.end), span.tone) for span in spans]
     return Bars(bars, axis.at(0), linked)
@@ -94,18 +94,18 @@ def waterfall(parts: Waterfall) -> Bars:
         "Unattributed": parts.unattributed,
         "Residual": parts.residual,
     }
-    spans = [Span("Untrained model", 0.0, parts.initial, total=True)]
+    spans = [Stretch("Untrained model", 0.0, parts.initial, total=True)]
     for name, change in changes.items():
         if change or name not in ("Regularization", "Unattributed"):
-            spans.append(Span(name, spans[-1].end, change))
-    return bars_between([*spans, Span("Prediction", 0.0, spans[-1].end, total=True)], linked=True)
+            spans.append(Stretch(name, spans[-1].end, change))
+    return bars_between([*spans, Stretch("Prediction", 0.0, spans[-1].end, total=True)], linked=True)
 
 
 def tug(parts: Waterfall) -> Bars:
     spans = [
-        Span("All for", 0.0, parts.supporting),
-        Span("All against", parts.supporting, parts.opposing),
-        Span("Net", 0.0, parts.examples, total=True),
+        Stretch("All for", 0.0, parts.supporting),
+        Stretch("All against", parts.supporting, parts.opposing),
+        Stretch("Net", 0.0, parts.examples, total=True),
     ]
     return bars_between(spans, linked=True)
 
@@ -114,9 +114,9 @@ def named_bars(values: Mapping[str, float]) -> Bars:
     """The largest values in their own order, and the rest as one bar."""
     by_size = sorted(values, key=lambda name: -abs(values[name]))
     rest = by_size[MOST_BARS - 1 :] if len(values) > MOST_BARS else []
-    spans = [Span(str(name), 0.0, float(value)) for name, value in values.items() if name not in rest]
+    spans = [Stretch(str(name), 0.0, float(value)) for name, value in values.items() if name not in rest]
     if rest:
-        spans.append(Span(f"{len(rest):,} others", 0.0, sum(float(values[name]) for name in rest)))
+        spans.append(Stretch(f"{len(rest):,} others", 0.0, sum(float(values[name]) for name in rest)))
     return bars_between(spans)
 
 

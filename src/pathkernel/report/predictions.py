@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from scipy.special import expit
@@ -12,10 +12,13 @@ from pathkernel.report.words import called, count, in_a_list, number, shortened
 
 NAMED_REASONS = 3
 MOST_DECIMALS = 4
+MOST_EXTRA_DIGITS = 3
+SLIGHT_LOG_ODDS = 0.1  # from 85% to 83.7%
+SLIGHT_SHARE = 0.02  # of a number's 90% interval
 
 
-def percent(probability: float) -> str:
-    """With as many decimals as it takes to show what is missing from 100%.
+def percent(probability: float, extra: int = 0) -> str:
+    """With as many decimals as it takes to show what is missing from 100%, and ``extra`` ones.
 
     >>> percent(0.5), percent(0.946), percent(0.99834), percent(1.0)
     ('50.0%', '94.6%', '99.83%', 'over 99.9999%')
@@ -23,7 +26,7 @@ def percent(probability: float) -> str:
     missing = 100 * (1 - probability)
     if missing < 10**-MOST_DECIMALS:
         return f"over {100 - 10**-MOST_DECIMALS}%"
-    decimals = min(max(1, 1 - math.floor(math.log10(missing))), MOST_DECIMALS)
+    decimals = min(max(1, 1 - math.floor(math.log10(missing))), MOST_DECIMALS) + extra
     return f"{probability:.{decimals}%}"
 
 
@@ -39,6 +42,8 @@ class PredictedRow:
         interval: For a number, the range that holds the truth nine times in ten.
         label: The row's own label, if it has one.
         unfamiliar: Why the row is unlike the training data, if it is.
+        twin: The training example that is the same as the row, if there is one.
+        extra: How many digits outcomes get beyond the usual.
     """
 
     name: Any
@@ -48,18 +53,43 @@ class PredictedRow:
     interval: tuple[float, float] | None
     label: str | None
     unfamiliar: str
+    twin: Entry | None = None
+    extra: int = 0
+
+    def resolving(self, before: float, outputs: Sequence[float]) -> "PredictedRow":
+        """With enough digits that none of the ``outputs`` looks the same as the one ``before``."""
+        for extra in range(MOST_EXTRA_DIGITS):
+            row = replace(self, extra=extra)
+            if row.outcome(before) not in map(row.outcome, outputs):
+                return row
+        return replace(self, extra=MOST_EXTRA_DIGITS)
 
     def outcome(self, output: float) -> str:
         """The explained number as a reader knows it: a probability, and not its log-odds."""
-        return number(output, 4) if self.probability is None else percent(expit(output))
+        return number(output, 4 + self.extra) if self.probability is None else percent(expit(output), self.extra)
 
-    def opening(self, reasons: Sequence[Entry], source: str) -> str:
-        """What was predicted, how surely, what the label is, and why. ``source`` names the training data."""
-        return " ".join([self._claim(), *self.remarks(), main_reasons(reasons[:NAMED_REASONS], source)])
+    def opening(self, reasons: Sequence[Entry], change: float, source: str) -> str:
+        """What was predicted, how surely, what the label is, and why.
+
+        ``change`` is what dropping all ``reasons`` did to the output, and ``source`` names the training data.
+        """
+        why = main_reasons(reasons[:NAMED_REASONS], source)
+        if reasons and self._is_slight(change):
+            why += " Even so, the prediction rests on many examples, and dropping these hardly changes it."
+        return " ".join([self._claim(), *self.remarks(), why])
+
+    def _is_slight(self, change: float) -> bool:
+        if self.interval is None:
+            return abs(change) < SLIGHT_LOG_ODDS
+        low, high = self.interval
+        return abs(change) < SLIGHT_SHARE * (high - low)
 
     def remarks(self) -> list[str]:
         """On the row's own label, and on whether the model has seen its like."""
         remarks = [] if self.label is None else [self._agreement()]
+        if self.twin:
+            doubt = ", whose label may be wrong" if self.twin.doubtful else ""
+            remarks.append(f"The model was trained on this very example, as {called(self.twin.id, 'row')}{doubt}.")
         if self.unfamiliar:
             remarks.append(f"It is unlike the training data, so take care: {self.unfamiliar}.")
         return remarks

@@ -24,7 +24,18 @@ from pathkernel.tabular.relabelling import Amounts, Classes, LabelOptions, label
 from pathkernel.tabular.spelling import spelling
 from pathkernel.tabular.style import Style
 
-OWN_COLUMNS = {"decision", "label", "suggested", "score", "flagged", "probability", "issue", FINGERPRINT}
+OWN_COLUMNS = {
+    "decision",
+    "label",
+    "suggested",
+    "score",
+    "flagged",
+    "probability",
+    "issue",
+    "evidence",
+    "reviewed",
+    FINGERPRINT,
+}
 
 
 @dataclass(frozen=True)
@@ -122,7 +133,8 @@ def drafted(out: Path) -> Iterator[Path]:
 
 def other_data(path: Path, problem: str) -> PathKernelError:
     return PathKernelError(
-        f"These decisions were made for other data than {path}: {problem}. Give the data as it was when it was audited."
+        f"These decisions were made for other data than {path}: {problem}. "
+        "Give the data as it was when it was audited, and the same --target."
     )
 
 
@@ -152,6 +164,11 @@ def sort_out(decisions: pd.DataFrame, labels: Classes | Amounts) -> tuple[Correc
     if len(dropped) == len(labels.cells):
         raise PathKernelError("These decisions drop every row. Keep at least one.")
     kept = staying.index[staying["decision"] != ""].difference(changed.index, sort=False)
+    if changed.empty and dropped.empty and kept.empty:
+        raise PathKernelError(
+            "These decisions change nothing. Give the file that the audit page's Save button wrote, "
+            "or audit.csv with corrections in its column 'label'."
+        )
     if changed.empty:
         return Corrections({}, dropped.tolist(), kept.tolist()), {}
     return Corrections(labels.read(changed).to_dict(), dropped.tolist(), kept.tolist()), labels.cells_for(changed)
@@ -170,10 +187,11 @@ def correct_table(path: Path, decisions: pd.DataFrame, out: Path, options: Label
         rows = f"{texts.index[0]} to {texts.index[-1]}"
         row = next((row for row in absent if not str(row).isdecimal()), absent[0])
         raise other_data(path, f"it has no data in row {row} (its rows are {rows}, as a spreadsheet numbers them)")
-    check_fingerprints(decisions, lambda rows: row_fingerprints(texts.loc[rows]), path)
+    check_fingerprints(decisions, lambda rows: row_fingerprints(texts.loc[rows], target), path)
+    labels = label_column(grid.cells[target], grid.separator, options)
     if FINGERPRINT not in decisions:
         check_quotes(decisions, texts.drop(columns=target), path)
-    labels = label_column(grid.cells[target], grid.separator, options)
+        check_quoted_labels(decisions, target, labels, path)
     corrections, cells = sort_out(decisions, labels)
     changes = Changes(target, cells, set(corrections.dropped))
     with drafted(out) as draft:
@@ -194,6 +212,20 @@ def check_quotes(decisions: pd.DataFrame, texts: pd.DataFrame, path: Path) -> No
         raise other_data(path, f"row {changed[0]} holds other values there ({len(changed):,} in all)")
 
 
+def check_quoted_labels(decisions: pd.DataFrame, target: str, labels: Classes | Amounts, path: Path) -> None:
+    """audit.csv has the labels twice. A correction that was made only in the original column must not get lost."""
+    name = f"{target} (original)" if target.lower() in {"row", *OWN_COLUMNS} else target
+    if name not in decisions:
+        return
+    quotes = decisions[(decisions[name] != "") & (decisions[name] != decisions["label"])][name]
+    changed = quotes[labels.differ(quotes)] if len(quotes) else quotes
+    if len(changed):
+        raise PathKernelError(
+            f"The decisions have {changed.iloc[0]!r} under {name!r} for row {changed.index[0]}, which {path} does not. "
+            "If that is a correction, write it under 'label'. Otherwise give the data as it was when it was audited."
+        )
+
+
 def check_copy(texts: pd.DataFrame, changes: Changes, copy: Grid, path: Path) -> None:
     """The copy must read as the original does, but for the changes."""
     expected = texts.drop(index=list(changes.dropped))
@@ -202,8 +234,10 @@ def check_copy(texts: pd.DataFrame, changes: Changes, copy: Grid, path: Path) ->
     written = all_text(copy.cells.reindex(columns=texts.columns))
     for table in (expected, written):
         table[changes.column] = table[changes.column].str.strip()
-    unmatched = Counter(row_fingerprints(written))  # in any order, since a label can move a row to another partition
-    for row, mark in zip(expected.index, row_fingerprints(expected), strict=True):
+    unmatched = Counter(
+        row_fingerprints(written, changes.column)
+    )  # in any order, since a label can move a row to another partition
+    for row, mark in zip(expected.index, row_fingerprints(expected, changes.column), strict=True):
         unmatched[mark] -= 1
         if unmatched[mark] < 0:
             raise PathKernelError(

@@ -26,8 +26,10 @@ def fingerprint(content: bytes) -> str:
     return f"x{xxhash.xxh32_hexdigest(content)}"
 
 
-def row_fingerprints(texts: pd.DataFrame) -> list[str]:
-    return [fingerprint("\x1f".join(row).encode(errors="replace")) for row in texts.to_numpy(object).tolist()]
+def row_fingerprints(texts: pd.DataFrame, target: str) -> list[str]:
+    """They include the ``target``, so that decisions on one column are never written into another."""
+    rows = ("\x1f".join([target, *row]) for row in texts.to_numpy(object).tolist())
+    return [fingerprint(row.encode(errors="replace")) for row in rows]
 
 
 def file_fingerprints(files: Iterable[Path]) -> list[str]:

@@ -47,7 +47,8 @@ def read_grid(path: Path, wanted: Collection[str], style: Style) -> Grid:
             f"{path} is not a readable {path.suffix.lower()} file ({error}). Save it again."
         ) from None
     if grid.cells.empty:
-        raise PathKernelError(f"{path} has no rows of data. Give a header, and a row for each example.")
+        where = f"Sheet {grid.style.sheet!r} of {path}" if grid.style.sheet else path
+        raise PathKernelError(f"{where} has no rows of data. Give a header, and a row for each example.")
     return without_total(grid)
 
 

@@ -9,8 +9,10 @@ import pandas as pd
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.progress import progress
 from pathkernel.tabular.bitmaps import IMAGE_SUFFIXES, is_image, thumbnail
-from pathkernel.tabular.cells import as_text
+from pathkernel.tabular.cells import as_text, place_of
 from pathkernel.tabular.values import READABLE, SAMPLE
+
+MOST_NAMED = 10
 
 
 def sample_of(cells: pd.Series) -> list[Any]:
@@ -75,5 +77,8 @@ def read_thumbnails(images: Mapping[Any, Path | bytes]) -> tuple[dict[Any, bytes
             advance()
     if not found:
         raise errors[0]
-    notes = [f"Unreadable images ({len(errors):,} in all) were left out. {errors[0]}"] if errors else []
-    return found, notes
+    if not errors:
+        return found, []
+    note = f"Unreadable images ({len(errors):,} in all) were left out. {errors[0]}"
+    others = [place_of(key if isinstance(key, int) else str(key)) for key in images if key not in found][1:]
+    return found, [f"{note} Others: {', '.join(others[:MOST_NAMED])}." if others else note]

@@ -27,7 +27,7 @@ from pathkernel.tabular.labels import (
     merge_spellings,
     read_labels,
 )
-from pathkernel.tabular.spelling import column_named, find_column, list_columns, quoted
+from pathkernel.tabular.spelling import column_named, find_column, list_columns, quoted, suggestion
 from pathkernel.tabular.style import Style, Task
 from pathkernel.tabular.values import Reading, read_values
 
@@ -224,6 +224,11 @@ def new_table(
         raise PathKernelError(
             f"This model cannot read {grid.path}. Give an image or a folder of images, as in training."
         )
+    missing = [name for name in kinds if find_column(name, grid.cells.columns) is None]
+    if missing:
+        others = f" It also lacks {quoted(missing[1:])}." if missing[1:] else ""
+        hint = suggestion(missing[0], grid.cells.columns) or list_columns(grid.cells.columns)
+        raise PathKernelError(f"There is no column {missing[0]!r} in {grid.path}.{others} {hint}")
     cells = grid.cells.rename(columns={column_named(name, grid.cells.columns): name for name in kinds})
     images, _ = image_columns(cells[list(kinds)], kinds, grid.path)
     data = typed(grid, cells, list(kinds), kinds, images, target, style, fallback)

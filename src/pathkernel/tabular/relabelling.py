@@ -11,12 +11,13 @@ import pandas as pd
 from pathkernel.core.errors import PathKernelError
 from pathkernel.tabular.cells import as_text, plain_text
 from pathkernel.tabular.labels import declared_labels, known_labels, label_kind, label_texts, read_classes, task_of
-from pathkernel.tabular.numbers import as_numbers
+from pathkernel.tabular.numbers import amount_in, as_numbers, unit_of
 from pathkernel.tabular.spelling import quoted, suggestion
 from pathkernel.tabular.style import Decimal, Style, Task
 from pathkernel.tabular.values import read_values
 
-AROUND_AMOUNT = re.compile(r"[-+−(]?([^\d.,+−-]*)[-+−]?[\d.,' ]*\d(?:[eE][-+]?\d+)?([^\d)]*)\)?")
+THOUSANDS = re.compile(r"\d([.,' \u00a0\u202f])\d{3}")
+AROUND_AMOUNT = re.compile(r"[-+−(]?([^\d.,+−-]*)[-+−]?[\d.,'\s]*\d(?:[eE][-+]?\d+)?([^\d)]*)\)?")
 
 
 @dataclass(frozen=True)
@@ -77,37 +78,69 @@ class Classes:
 
 @dataclass(frozen=True)
 class Amounts:
-    """A column of numbers to predict. A new value gets the column's decimal mark, currency and unit."""
+    """A column of numbers to predict. A new value is written as the column writes its numbers."""
 
     cells: pd.Series
     given: pd.Series
     decimal: str | None
 
+    @cached_property
+    def model(self) -> Any:
+        """The largest cell, which shows the unit and the thousands."""
+        return self.cells.iloc[int(self.given.fillna(0).abs().argmax())]
+
+    @property
+    def mark(self) -> str:
+        return "," if self.decimal == Decimal.COMMA else "."
+
+    @cached_property
+    def group(self) -> str:
+        """The mark between thousands, if the column has one."""
+        found = THOUSANDS.search(as_text(self.model).partition(self.mark)[0])
+        return found[1] if found else ""
+
+    @cached_property
+    def decimals(self) -> int:
+        """How many decimals every cell has at least."""
+        texts = self.cells[self.given.notna().to_numpy()].map(as_text).astype(object)
+        return int(texts.str.extract(rf"[{self.mark}](\d+)")[0].fillna("").map(len).min())
+
     def read(self, labels: pd.Series) -> pd.Series:
-        """Pages and programs write a decimal point, and a person may write as the file does."""
-        numbers = pd.to_numeric(labels, errors="coerce").astype(float)
-        for mark in Decimal(self.decimal or Decimal.POINT), Decimal.COMMA:
-            numbers = numbers.fillna(as_numbers(labels.tolist(), mark).set_axis(labels.index))
-        if not np.isfinite(numbers).all():
-            row = numbers.index[~np.isfinite(numbers)][0]
-            raise PathKernelError(f"Row {row} is to become {labels[row]!r}, but the labels are numbers. Give a number.")
-        return numbers
+        numbers = {label: self._number(label) for label in set(labels)}
+        for row, label in labels.items():
+            if np.isnan(numbers[label]):
+                raise PathKernelError(
+                    f"Row {row} is to become {label!r}, but the labels are numbers, such as {as_text(self.model)!r}. "
+                    "Give one like that."
+                )
+        return labels.map(numbers).astype(float)
 
     def differ(self, labels: pd.Series) -> pd.Series:
         same = np.isclose(self.read(labels), self.given.loc[labels.index], rtol=1e-12, atol=0)
         return pd.Series(~same, labels.index)
 
     def cells_for(self, labels: pd.Series) -> dict[Any, Any]:
-        model = self.cells.iloc[int(self.given.fillna(0).abs().argmax())]  # a zero often lacks the unit
-        return {row: self._like(model, number) for row, number in self.read(labels).items()}
+        return {row: self._cell_for(number) for row, number in self.read(labels).items()}
 
-    def _like(self, model: Any, number: float) -> Any:
-        if not isinstance(model, str):
-            return int(number) if number.is_integer() and not isinstance(model, float) else number
-        digits = as_text(abs(number))
-        if self.decimal == Decimal.COMMA:
-            digits = digits.replace(".", ",")
-        around = AROUND_AMOUNT.fullmatch(model.strip())
+    def _number(self, label: str) -> float:
+        """A person may write as the file does, and pages and programs write a bare number with a decimal point."""
+        label = plain_text(label)
+        typed, own = amount_in(label), amount_in(self.model)
+        if typed and unit_of(typed) not in ("", unit_of(own) if own else ""):
+            return np.nan
+        is_programs = self.group != "." and "," not in label
+        first = Decimal.POINT if is_programs else Decimal(self.decimal or Decimal.POINT)
+        readings = [as_numbers([label], mark)[0] for mark in (first, *Decimal)]
+        return next((number for number in readings if not np.isnan(number)), np.nan)
+
+    def _cell_for(self, number: float) -> Any:
+        if not isinstance(self.model, str):
+            return int(number) if number.is_integer() and not isinstance(self.model, float) else number
+        whole, _, fraction = np.format_float_positional(abs(number)).partition(".")
+        digits = f"{int(whole):,}".replace(",", self.group)
+        if fraction or self.decimals:
+            digits += self.mark + fraction.ljust(self.decimals, "0")
+        around = AROUND_AMOUNT.fullmatch(self.model.strip())
         currency, unit = around.groups() if around else ("", "")
         return f"{'-' if number < 0 else ''}{currency}{digits}{unit}"
 

@@ -96,5 +96,6 @@ class TextFile:
             return text.encode(codec)
         except UnicodeError:
             raise PathKernelError(
-                f"{self.path} is {codec} text, which cannot hold {text!r}. Save it as UTF-8."
+                f"{self.path} was read as {codec}, which cannot hold {text!r}. "
+                "If it has another encoding, pass --encoding. Otherwise save it as UTF-8."
             ) from None

@@ -21,8 +21,14 @@ function picture(tile, row) {
 const pictures = (row) => data.tiles[row].map((tile) => picture(tile, row));
 const cellsIn = (columns, row) => columns.map((column) => data.cells[row][column]).filter(Boolean);
 
+/** A large number to predict gets gaps between its thousands, which read the same in any country. */
+function readable(label) {
+  if (data.classes.length || !/^-?\d{5,}(\.\d+)?$/.test(label)) return label;
+  return label.replace(/\d+/, (whole) => whole.replace(/\B(?=(\d{3})+$)/g, "\u202f"));
+}
+
 /** A label stands apart from the words around it, whichever way it is written. */
-const chip = (text, kind = "") => text && element("bdi", { className: `label ${kind}`, title: text }, text);
+const chip = (text, kind = "") => text && element("bdi", { className: `label ${kind}`, title: text }, readable(text));
 
 function namedValues(columns, row, className) {
   const present = columns.filter((column) => data.cells[row][column] !== null);

@@ -33,6 +33,7 @@ function exportList(rows) {
     score: (row) => data.scores[row],
     flagged: (row) => Boolean(data.flagged[row]),
     evidence: (row) => data.evidence[row].map((other) => data.ids[other]).join(", "),
+    reviewed: (row) => Object.values(decisions.get(row) ?? {}).join(" as "),
   };
   if (data.probability) results.probability = (row) => data.probability[row];
   download("labels-to-check.csv", withOwnColumns(results, rows));

@@ -97,12 +97,16 @@ function showDecisions() {
   say("");
 }
 
-/** Of each group one row stays: one that the reviewer has kept, or else the first that is undecided. */
+/**
+ * Of each group one row stays: one that the reviewer has kept, or else the least doubtful. Where labels conflict and
+ * the reviewer has kept none, only a person can say which is right, so nothing is decided.
+ */
 function thinned(row) {
   const group = groupsOfRows[Number(byId("showing").value)].get(row);
-  const isKept = (other) => decisions.has(other) && decisions.get(other).decision !== "drop";
-  const stays = group.find(isKept) ?? group.find((other) => !decisions.has(other));
-  return row === stays ? KEEP : DROP;
+  const remaining = group.filter((other) => decisions.get(other)?.decision !== "drop");
+  if (remaining.some((other) => decisions.has(other))) return DROP;
+  if (remaining.some((other) => data.labels[other] !== data.labels[row])) return undefined;
+  return row === Math.max(...remaining) ? KEEP : DROP;
 }
 
 const BULK = {
@@ -115,7 +119,9 @@ const BULK = {
 function decideListed(choose) {
   const changes = undecided().map((row) => [row, choose(row)]).filter(([, choice]) => choice);
   decide(changes);
-  say(`Decided ${plural(changes.length, "example")} at once. Undo takes that back.`);
+  const reason = choose === thinned ? "their labels conflict" : "they have no other suggestion";
+  const left = undecided().length ? ` ${counted(undecided().length)} are left to you, as ${reason}.` : "";
+  say(`Decided ${plural(changes.length, "example")} at once. Undo takes that back.${left}`);
 }
 
 // Keys
@@ -231,6 +237,7 @@ const labelNames = data.classes.toSorted(collator.compare);
 byId("label").hidden = !labelNames.length;
 byId("label").append(...labelNames.map((label) => new Option(label, label)));
 byId("listing").classList.toggle("unsuggested", !data.suggested.some(Boolean));
+byId("listing").classList.toggle("unranked", !data.ranked);
 byId("listing").classList.toggle("named", data.ids.some((id) => id.length > 8));
 
 const lastView = recall("view") ?? { filters: {}, sort: "scores", descending: true, page: 0 };

@@ -3,6 +3,7 @@ const MOST_OF_A_GROUP = 5;
 const MOST_CHOICES = 40;
 
 function percent(probability) {
+  if (probability === null) return "cannot judge";
   if (probability > 0.99) return "over 99%";
   return probability < 0.01 ? "under 1%" : `${Math.round(100 * probability)}%`;
 }
@@ -88,7 +89,8 @@ function showDecision(line) {
     line.querySelector(`.${name}`).ariaPressed = String(choice?.decision === name);
   }
   const label = choice?.label ?? proposal(row);
-  const words = label === undefined ? ["Relabel…"] : ["Relabel as ", element("bdi", {}, label)];
+  const words = label === undefined ? ["Relabel…"] : ["Relabel as ", element("bdi", {}, readable(label))];
+  line.querySelector(".other").hidden = label === undefined;
   line.querySelector(".relabel").replaceChildren(...words);
 }
 

@@ -4,7 +4,10 @@ const TERM = /["“”]([^"“”]*)["“”]?|(\S+)/g;
 let searchable;
 
 /** Without case, accents and spacing, so that "cafe" finds "Café". */
-const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase().replace(/\s+/g, " ").trim();
+function folded(text) {
+  const unaccented = text.normalize("NFKD").replace(/\p{M}/gu, "");
+  return unaccented.toUpperCase().toLowerCase().replace(/\s+/g, " ").trim(); // by way of capitals, ß becomes ss
+}
 
 function searchText(row) {
   const cells = [data.ids[row], data.labels[row], ...data.cells[row]];
