@@ -55,7 +55,7 @@ def test_a_mislabelled_reason_is_found_and_marked(tmp_path, monkeypatch, browse)
     assert (strongest["row"], strongest["doubtful"]) == (82, True)
     assert "checked together" in facts["notes"][0]
     page = browse(tmp_path / "why/report.html")
-    assert "trained on this very example, as row 82, whose label may be wrong" in texts(page, ".finding")[0]
+    assert "trained on this very example, as row 82, labelled happy, which may be wrong" in texts(page, ".finding")[0]
     click(page, ".account summary")
     assert texts(page, ".account .doubt + .id") == ["82"]
     assert texts(page, ".reasons .score") == []

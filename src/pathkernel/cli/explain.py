@@ -150,7 +150,7 @@ def prediction_in(predicted: dict[str, Any], target: str | None, view: View, ali
     interval = (predicted["low_90"], predicted["high_90"]) if "low_90" in predicted else None
     unlabelled = dataclasses.replace(view, label=None)
     twins = (entry for entry in alike.supporting if dataclasses.replace(entry.view, label=None) == unlabelled)
-    twin = next(twins, None)
+    twin = max(twins, key=lambda entry: entry.view.label == view.label, default=None)
     value, probability = predicted["prediction"], predicted.get("probability")
     return PredictedRow(predicted["row"], target, value, probability, interval, view.label, predicted["reason"], twin)
 

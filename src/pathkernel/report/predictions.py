@@ -88,8 +88,9 @@ class PredictedRow:
         """On the row's own label, and on whether the model has seen its like."""
         remarks = [] if self.label is None else [self._agreement()]
         if self.twin:
-            doubt = ", whose label may be wrong" if self.twin.doubtful else ""
-            remarks.append(f"The model was trained on this very example, as {called(self.twin.id, 'row')}{doubt}.")
+            twin = f"{called(self.twin.id, 'row')}, labelled {shortened(self.twin.view.label)}"
+            doubt = ", which may be wrong" if self.twin.doubtful else ""
+            remarks.append(f"The model was trained on this very example, as {twin}{doubt}.")
         if self.unfamiliar:
             remarks.append(f"It is unlike the training data, so take care: {self.unfamiliar}.")
         return remarks
