@@ -172,6 +172,7 @@ BAD_QUERIES = {
     "one number for each query": lambda test: (test, lambda model, batch: model(batch[0])),
     "one row for each example": lambda test: (test, lambda model, batch: model(batch[0]).sum()),
     "has no gradient": lambda test: (test, lambda model, batch: model(batch[0]).argmax(1).float()),
+    "that it is given": lambda test: (test, lambda _, batch: perceptron()(batch[0])[:, 0]),
     "is not a function": lambda test: (test, 3),
 }
 

@@ -166,11 +166,11 @@ def test_processes_share_a_build(job, index, tmp_path, monkeypatch):
     monkeypatch.setattr(building, "_SMALLEST_SHARD", 50)
     barrier, make_shard = multiprocessing.get_context("fork").Barrier(2), building.Build._shard
 
-    def together(self, shard, numbers):
+    def together(self, shard, *others):
         if shard < 2:
             barrier.wait(120)
         (tmp_path / f"made {shard}").touch(exist_ok=False)
-        return make_shard(self, shard, numbers)
+        return make_shard(self, shard, *others)
 
     monkeypatch.setattr(building.Build, "_shard", together)
     process = in_a_process(lambda: build(tmp_path / "index", job))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 import pathkernel as pk
 from pathkernel.replay.replica import Replica
@@ -51,6 +51,46 @@ def test_a_run_that_cannot_be_opened_for_replay_is_indexed_from_its_folder(job, 
     assert pk.load_index(tmp_path / "index", model, classify).effects(job.test).values.equal(expected)
     with pytest.raises(pk.PathKernelError, match="did not come from this run"):
         pk.build_index(tmp_path / "other", perceptron(), classify, tmp_path / "run")
+
+
+def test_examples_and_tokens_count_as_the_loop_weighted_them(tmp_path):
+    case = MODELS["language_model"]
+    model, (x, y) = case.model(), case.data(12)
+    x[1], y[1] = x[0], y[0]
+    x[3], y[3, :3] = x[2], y[2, :3]
+    y[3, 3:] = (y[2, 3:] + 1) % 7
+    weights = torch.ones(12, 5)
+    weights[1], weights[2:4, 3:], weights[4] = 3, 0, 0
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with pk.record(tmp_path, model, optimizer, case.loss) as rec:
+        for _ in range(3):
+            optimizer.zero_grad()
+            (rec.loss((x, y), ids=range(12)) * weights).mean().backward()
+            optimizer.step()
+    values = pk.load(tmp_path, model, case.loss).index().effects(case.data(4)).values
+    assert relative_error(values[:, 1], 3 * values[:, 0]) < 1e-3
+    assert relative_error(values[:, 3], values[:, 2]) < 1e-3
+    assert not values[:, 4].any()
+
+
+def test_examples_count_as_often_as_a_weighted_sampler_draws_them(job, index, tmp_path):
+    weights = 1.0 + torch.arange(200) % 3
+    loader = DataLoader(TensorDataset(*job.data), 64, sampler=WeightedRandomSampler(weights, 200))
+    found = pk.build_index(tmp_path, job.model, classify, loader, checkpoints=job.checkpoints).effects(job.test)
+    assert relative_error(found.values, index.effects(job.test).values * weights / weights.mean()) < 1e-3
+
+
+def test_half_precision_and_nested_batches_give_the_same_ranks(job, index, tmp_path):
+    def nested(batch):
+        return batch[0].bfloat16(), {"label": batch[1]}
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0]).float(), batch[1]["label"], reduction="none")
+
+    model = copy.deepcopy(job.model).bfloat16()
+    pk.build_index(tmp_path, model, loss, nested(job.data), checkpoints=job.checkpoints)
+    found = pk.load_index(tmp_path, model, loss).effects(nested(job.test))
+    assert correlation(found.values, index.effects(job.test).values) > 0.98
 
 
 def test_a_short_run_and_its_beginning_each_have_an_index(job, tmp_path):

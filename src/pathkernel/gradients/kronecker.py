@@ -7,7 +7,6 @@ product of an ``(m, m)`` and an ``(n, n)`` factor.
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pathkernel.gradients.factors import Gradient, Lookup, Outer, Sum, combine
@@ -31,8 +30,8 @@ def as_matrices(gradient: Gradient) -> Tensor:
 def as_outer(gradient: Gradient) -> Outer | None:
     """The gradients as two thin factors, or None if they are held in full."""
     if isinstance(gradient, Lookup):
-        rows = F.one_hot(gradient.indices.long(), gradient.shape[0])
-        return Outer(rows.to(gradient.values.dtype), gradient.values, gradient.shape)
+        rows = gradient.values.new_zeros(*gradient.indices.shape, gradient.shape[0])
+        return Outer(rows.scatter_(2, gradient.indices[..., None].long(), 1.0), gradient.values, gradient.shape)
     if isinstance(gradient, Sum):
         parts = [outer for outer in map(as_outer, gradient.parts) if outer is not None]
         return as_outer(combine(parts)) if len(parts) == len(gradient.parts) else None

@@ -217,32 +217,50 @@ class Build:
         """First those that no other process has taken. Then it waits for the others, and takes over from the dead."""
         bounds = self._manifest.shards
         waiting = dict(enumerate(map(range, bounds, bounds[1:])))
-        with progress(f"Indexing (about {decimal(size)} on disk)", bounds[-1]) as advance:
+        with progress(f"Indexing (about {decimal(size)} on disk)", bounds[-1] * len(self._path)) as advance:
             for wait in (False, True):
                 for shard, numbers in list(waiting.items()):
-                    if self._make(f"vectors-{shard}", partial(self._shard, shard, numbers), wait=wait):
-                        advance(len(waiting.pop(shard)))
+                    left = len(numbers) * len(self._path)
 
-    def _shard(self, shard: int, numbers: range) -> dict[str, Tensor]:
+                    def step() -> None:
+                        nonlocal left
+                        left -= 1
+                        advance()
+
+                    if self._make(f"vectors-{shard}", partial(self._shard, shard, numbers, step), wait=wait):
+                        del waiting[shard]
+                        advance(left)
+
+    @cached_property
+    def _emphasis(self) -> Tensor | None:
+        return self._corpus.emphasis()
+
+    def _shard(self, shard: int, numbers: range, advance: Callable[[], None]) -> dict[str, Tensor]:
         """Each model in turn meets all of the shard, since changing models may mean a copy to the device."""
         corpus, basis = self._corpus, self._projector.basis
         if self._manifest.keeps_examples:
             self._folder.write(f"examples-{shard}", pack(list(corpus.read_each(numbers))), self._manifest)
         ids = [id_ for number in numbers for id_ in corpus.groups[number]]
         places = {id_: place for place, id_ in enumerate(ids)}
+        masks = [corpus.token_mask(number) for number in numbers]
         leading, sketches = basis.zeros(len(ids), basis.dimensions), basis.zeros(len(ids), basis.sketch_width)
         for model, share in enumerate(self._path.shares):
-            for batch_ids, batch in corpus.read_each(numbers, view=view_at(self._path, model)):
+            batches = corpus.read_each(numbers, view=view_at(self._path, model))
+            for (batch_ids, batch), mask in zip(batches, masks, strict=True):
                 rows = torch.tensor([places[id_] for id_ in batch_ids], device=leading.device)
-                for gradients, count in self._projector.gradients(self._loss, batch, model, len(rows)):
+                for gradients, count in self._projector.gradients(self._loss, batch, model, len(rows), mask):
                     leading.index_add_(0, rows[:count], basis.leading(gradients, count), alpha=share)
                     if model == self._path.middle:
                         sketches[rows[:count]] = basis.sketch(gradients, count)
                     rows = rows[count:]
+                advance()
         check_examples(leading, ids, "gradient")
         check_examples(sketches, ids, "gradient")
+        columns = corpus.columns(ids)
+        if self._emphasis is not None:
+            leading *= self._emphasis[columns, None].to(leading)
         # Training moves against the gradient.
-        return shard_tensors(corpus.columns(ids), -inner_products(leading, self._inverse), -sketches)
+        return shard_tensors(columns, -inner_products(leading, self._inverse), -sketches)
 
 
 def view_at(path: ModelPath, model: int) -> int:

@@ -11,17 +11,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, default_collate
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
 
 from pathkernel.core import randomness
-from pathkernel.core.batches import Batch, batch_size, fetch, one_example, take
+from pathkernel.core.batches import Batch, batch_size, fetch, is_column, one_example, take
 from pathkernel.core.data import Batches, Data, is_one_batch
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.examples import ExampleSource
 from pathkernel.core.ids import Id
 from pathkernel.core.rows import collate_in_order
 from pathkernel.store.codec import decode, encode
-from pathkernel.store.recording import Recording
 
 ROWS = 64
 Labelled = tuple[list[Id], Batch]
@@ -39,6 +47,14 @@ class Corpus(ExampleSource):
     @abstractmethod
     def read(self, number: int, view: int = 0) -> Labelled:
         """One batch. Each ``view`` draws its own augmentation, and the same one every time."""
+
+    def emphasis(self) -> Tensor | None:
+        """For each of the ids, its weight in training beside the average one's. None where all are equal."""
+        return None
+
+    def token_mask(self, number: int) -> Tensor | None:
+        """For a batch whose loss has tokens, those that training did not weight zero. None where that is all."""
+        return None
 
     def read_each(self, numbers: Iterable[int], view: int = 0) -> Iterator[Labelled]:
         return (self.read(number, view) for number in numbers)
@@ -88,8 +104,8 @@ def as_corpus(data: Data, count: Callable[[Batch], int | None], rows: int | None
         corpus = DatasetCorpus(data.dataset, rows or data.batch_size or ROWS, data)
     elif _is_indexable(data):
         corpus = DatasetCorpus(data, rows or ROWS)
-    elif not is_one_batch(data):
-        corpus = ListCorpus(data if isinstance(data, list | tuple) else _Spool(Batches(data, ROWS)), count)
+    elif holds_batches(data):
+        corpus = ListCorpus(data if isinstance(data, list) else _Spool(Batches(data, ROWS)), count)
     elif not batch_size(data):
         corpus = ListCorpus([], count)
     else:
@@ -97,29 +113,6 @@ def as_corpus(data: Data, count: Callable[[Batch], int | None], rows: int | None
     if not corpus.groups:
         raise PathKernelError("The data has no example. Give a DataLoader, a Dataset or a batch with at least one.")
     return corpus
-
-
-class RecordedCorpus(Corpus):
-    """A run's examples as the loss first saw them, in the batches that brought them."""
-
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-
-    @cached_property
-    def groups(self) -> Sequence[Sequence[Id]]:
-        return [new.ids for new in self._recording.newcomers]
-
-    @property
-    def dataset_size(self) -> int | None:
-        return self._recording.dataset_size
-
-    def read(self, number: int, view: int = 0) -> Labelled:
-        new = self._recording.newcomers[number]
-        batch, size = self._recording.first_view(new.step, new.forward)
-        return list(new.ids), batch if len(new.rows) == size else self._recording.rows_of(batch, new.rows, size)
-
-    def example(self, id_: Id) -> Batch:
-        return self._recording.example(id_)
 
 
 class TableCorpus(Corpus):
@@ -195,6 +188,13 @@ class DatasetCorpus(Corpus):
             DataLoader(reader, None, sampler=numbers, collate_fn=tuple, generator=torch.Generator(), **settings)
         )
 
+    def emphasis(self) -> Tensor | None:
+        sampler = _sampler_of(self._loader)
+        if not isinstance(sampler, WeightedRandomSampler) or not sampler.replacement:
+            return None
+        weights = F.pad(sampler.weights, (0, len(self.ids) - len(sampler.weights)))
+        return weights / weights.mean()
+
     def example(self, id_: Id) -> Batch:
         self.columns([id_])
         return self._collated([int(id_)], int(id_))[0]
@@ -267,16 +267,26 @@ class _Spool(Sequence[Batch]):
         return bytearray(self._file.read(size))
 
 
+def holds_batches(data: Data) -> bool:
+    """Whether ``data`` is a source of several batches. A tuple never is, nor a list with a bare tensor in it."""
+    if isinstance(data, list) and data:
+        return not any(hasattr(item, "shape") or is_column(item) for item in data)
+    return not (isinstance(data, tuple) or is_one_batch(data))
+
+
 def _is_indexable(data: Any) -> bool:
     if isinstance(data, IterableDataset):
         return False
     return isinstance(data, Dataset) or hasattr(data, "__getitems__")
 
 
+def _sampler_of(loader: DataLoader | None) -> Any:
+    return getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+
+
 def _positions(dataset: Any, loader: DataLoader | None) -> Sequence[int]:
     """All of the dataset, unless the loader's sampler lists a part of it."""
-    sampler = getattr(loader, "sampler", None)
-    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", sampler)
+    sampler = _sampler_of(loader)
     listed = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
     if isinstance(listed, Sequence | np.ndarray | torch.Tensor):
         return sorted(set(map(int, listed)))

@@ -57,6 +57,10 @@ class Evaluator:
         self._room = within_cache(path.memory // 8, cache, path.device)
         self._traits: _Traits | None = None  # known once there has been a batch of several
         self._single: _Traits | None = None
+        self._has_gradient = False
+        # A convolution's per-example gradients are formed in full, and copied once.
+        filters = bytes_in(each for each in path.trained.values() if each.ndim > 2)
+        self._most_rows = how_many(2 * filters, path.memory // 4)
 
     @property
     def sign(self) -> int:
@@ -89,7 +93,7 @@ class Evaluator:
             for row in range(size):
                 yield Chunk(take(batch, [row] * DRAWS, size), 1, repeated=True)
         else:
-            most = how_many(int(traits.bytes_per_element * _elements(batch) / size), self._room)
+            most = how_many(int(traits.bytes_per_element * _elements(batch) / size), self._room, self._most_rows)
             step = -(-size // -(-size // most))  # chunks of nearly one size
             for start in range(0, size, step):
                 yield Chunk(take(batch, slice(start, start + step), size), min(step, size - start))
@@ -99,9 +103,11 @@ class Evaluator:
         chunk = next(self.chunks(batch))
         return None if chunk.count else len(self.raw(chunk))
 
-    def values(self, chunk: Chunk, seed: int = 0, model: nn.Module | None = None) -> Tensor:
+    def values(self, chunk: Chunk, seed: int = 0, model: nn.Module | None = None, mask: Tensor | None = None) -> Tensor:
         """Each example's value, summed over its tokens, with the graph. By default the model is the path's."""
         values = self.raw(chunk, seed, model)
+        if mask is not None and mask.shape[1:] == values.shape[1:]:
+            values = values * mask.to(values.device)
         return values.sum()[None] / DRAWS if chunk.repeated else _summed(values)
 
     def raw(self, chunk: Chunk, seed: int = 0, model: nn.Module | None = None) -> Tensor:
@@ -130,12 +136,20 @@ class Evaluator:
                 f"The output has shape {tuple(values.shape)}. It must be a tensor of shape (Q,), with one number for "
                 "each query."
             )
-        if model is None and not values.requires_grad:
+        if model is None and not self._reaches_the_weights(values):
             raise PathKernelError(
                 f"The {self.name} has no gradient with respect to the trained weights. Compute it from the model "
                 "that it is given, without argmax, .item(), .detach() or no_grad."
             )
         return values
+
+    def _reaches_the_weights(self, values: Tensor) -> bool:
+        """A function may use the user's own model, in place of the copy that it is given."""
+        if values.requires_grad and not self._has_gradient:
+            trained = list(self._path.trained.values())
+            found = torch.autograd.grad(values.sum(), trained, retain_graph=True, allow_unused=True)
+            self._has_gradient = any(gradient is not None for gradient in found)
+        return values.requires_grad and self._has_gradient
 
     def _call(self, batch: Batch, model: nn.Module | None = None) -> Any:
         model = self._path.model if model is None else model

@@ -68,9 +68,10 @@ class IndexFolder:
 
     def is_foreign(self) -> bool:
         """Whether something other than an index is at the path."""
-        if not self.path.exists() or self.has_manifest():
-            return False
-        return not self.path.is_dir() or any(each.name != _WORK for each in self.path.iterdir())
+        if not self.path.is_dir():
+            return self.path.exists()
+        names = {name for name in os.listdir(self.path) if not name.startswith(".")}
+        return MANIFEST not in names and bool(names - {_WORK})
 
     def read_manifest(self) -> IndexManifest:
         file = self.path / MANIFEST

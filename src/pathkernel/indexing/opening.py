@@ -17,12 +17,13 @@ from pathkernel.core.torch_private import is_loss
 from pathkernel.indexing import identity
 from pathkernel.indexing.building import Build, Recipe, Route, follow
 from pathkernel.indexing.checkpoints import Checkpoint, base_weights, earlier_weights
-from pathkernel.indexing.corpus import Corpus, RecordedCorpus, as_corpus
+from pathkernel.indexing.corpus import Corpus, as_corpus
 from pathkernel.indexing.evaluator import Evaluator
 from pathkernel.indexing.files import IndexFolder
 from pathkernel.indexing.index import Index
 from pathkernel.indexing.path import ModelPath, most_models, trained_names
 from pathkernel.indexing.recorded import check_indexable, recipe_of_run, step_of
+from pathkernel.indexing.recorded_corpus import RecordedCorpus
 from pathkernel.indexing.stand_in import most_stand_ins, stand_in
 from pathkernel.indexing.stored import StoredCorpus
 from pathkernel.replay.checks import check_same_model

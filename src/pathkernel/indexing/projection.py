@@ -20,13 +20,17 @@ class Projector:
         self.example_gradients = ExampleGradients(path.trained)
 
     def gradients(
-        self, function: Evaluator, batch: Batch, model: int, count: int | None = None
+        self, function: Evaluator, batch: Batch, model: int, count: int | None = None, mask: Tensor | None = None
     ) -> Iterator[tuple[Gradients, int]]:
-        """At one model, the per-example gradients of a few examples at a time, with their number."""
+        """At one model, the per-example gradients of a few examples at a time, with their number.
+
+        ``mask`` selects among the function's values for each token.
+        """
         self.path.go_to(model)
         for chunk in function.chunks(batch, count):
             self.path.go_to(model)  # the caller may have moved it
-            values = function.values(chunk, model)
+            values = function.values(chunk, model, mask=None if mask is None else mask[: chunk.count])
+            mask = None if mask is None else mask[len(values) :]
             yield self.example_gradients(values), len(values)
 
     def averaged(self, function: Evaluator, batch: Batch, count: int | None = None) -> Tensor:

@@ -1,6 +1,6 @@
 """The queries of one question to an index, read a block at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from pathkernel.core.data import Batches, Data, blocks
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.losses import log_likelihood
 from pathkernel.core.queries import Queries, check_finite
+from pathkernel.indexing.corpus import holds_batches
 from pathkernel.indexing.evaluator import Evaluator
 from pathkernel.indexing.identity import batch_digest
 from pathkernel.indexing.projection import Projector
@@ -38,7 +39,7 @@ class QueryStream:
     def blocks(self) -> Iterator[Batch]:
         """The queries in order. Nothing is kept, so there may be any number."""
         check_ordered(self._queries)
-        return self._blocks(self._queries if isinstance(self._queries, Iterator) else Batches(self._queries))
+        return self._blocks(self._queries if isinstance(self._queries, Iterator) else self._batches())
 
     def keep(self, block: Batch, count: int) -> None:
         """Notes a block for the result's reports."""
@@ -57,7 +58,7 @@ class QueryStream:
 
     def mean_vector(self) -> Tensor:
         """The same for the mean of the outputs, ``(1, D)``."""
-        self._again = Batches(self._queries)
+        self._again = self._batches()
         vector, count = self._projector.mean(self.function, lambda: self._blocks(self._again))
         if not vector.isfinite().all():
             raise PathKernelError("The gradient of a validation example is NaN or infinite. Check the set for NaN.")
@@ -83,6 +84,9 @@ class QueryStream:
                     found.append(self.function.sign * self.function.values(chunk, 0, model).detach())
         outputs = torch.cat(found)
         return outputs if self._again is None else outputs.mean()[None]
+
+    def _batches(self) -> Iterable[Batch]:
+        return Batches(self._queries) if holds_batches(self._queries) else [self._queries]
 
     def _blocks(self, batches: Any) -> Iterator[Batch]:
         empty = True

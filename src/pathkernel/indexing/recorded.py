@@ -15,11 +15,11 @@ from pathkernel.core.errors import PathKernelError, ReplayError
 from pathkernel.indexing import identity
 from pathkernel.indexing.building import Build, Recipe, Route, follow
 from pathkernel.indexing.checkpoints import differences, evenly_before_the_end
-from pathkernel.indexing.corpus import RecordedCorpus
 from pathkernel.indexing.evaluator import Evaluator
 from pathkernel.indexing.files import IndexFolder
 from pathkernel.indexing.index import Index
 from pathkernel.indexing.path import ModelPath, Weights, most_models
+from pathkernel.indexing.recorded_corpus import RecordedCorpus
 from pathkernel.indexing.stand_in import line_from
 from pathkernel.indexing.stored import StoredCorpus
 from pathkernel.replay.replica import Replica
