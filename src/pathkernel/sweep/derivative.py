@@ -176,7 +176,7 @@ class DerivativeSweep(Sweep):
 
     def undo_forward(self, tape: Tape, entry: ForwardPass) -> None:
         """BatchNorm's running statistics are averages of what the weights made of each batch."""
-        if not self._statistics:
+        if not self._statistics or not entry.forward.keeps_buffers:
             return
         with Differentiable(self.replica.flat.buffers) as mode:
             self.forward_again(tape, entry)
