@@ -460,3 +460,22 @@ def test_a_loss_that_is_no_sum_over_examples_is_refused_at_the_first_batch(tmp_p
     with pytest.raises(pk.PathKernelError, match=r"SentenceTransformerTrainer's loss.*logsumexp"):
         record(built(Ranking(), tmp_path)).train()
     assert not (tmp_path / "_run" / "transformers.json").exists()
+
+
+@pytest.mark.parametrize("tokenised", [False, True])
+def test_a_reward_models_ids_are_the_users_rows(tmp_path, tokenised):
+    """Of texts, TRL drops one that is too long. Tokenised rows it leaves as the user selected them."""
+    trl = pytest.importorskip("trl")
+    rows = [dict(row) for row in Preferring.rows]
+    rows[1]["prompt"] += " film" * 30
+    data = dataset(rows)
+    if tokenised:
+        data = data.map(lambda row: {f"{key}_ids": tiny.PLAIN(row[key])["input_ids"] for key in ("chosen", "rejected")})
+        data = data.select([0, 3, 4])
+    model = transformers.LlamaForSequenceClassification(tiny.llama(num_labels=1, **tiny.ROOMY).config)
+    arguments = tiny.arguments(tmp_path, trl.RewardConfig, max_length=20, **GENTLE)
+    trainer = record(trl.RewardTrainer(model, arguments, train_dataset=data, processing_class=tiny.CHATTING))
+    trainer.train()
+    run = load(tmp_path, trainer=trainer)
+    assert run.ids == ([0, 1, 2] if tokenised else [0, 2, 3, 4, 5])
+    assert run.similar(data[2]).top(1)["id"][0] == 2

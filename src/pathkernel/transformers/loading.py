@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -77,7 +77,7 @@ def load(
     metadata, recording = Metadata.read(folder), Recording(folder)
     loss = loss or _recorded_loss(metadata, recording, trainer)
     if trainer is not None:
-        model = model or trained_module(trainer, unwrap(trainer.model))
+        model = model or trained_module(trainer, unwrap(cast(nn.Module, trainer.model)))
         tokenizer = tokenizer or trainer.processing_class
     if steps is None and metadata.best_steps and recording.complete:
         steps = metadata.best_steps[-1]

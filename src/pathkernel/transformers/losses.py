@@ -131,11 +131,11 @@ def problem(config: Any, labels: Tensor) -> str:
 
 
 def task_of(model: Any, batch: Mapping[str, Any]) -> str | None:
-    """``"causal"``, ``"seq2seq"``, ``"tokens"``, ``"embedding"`` or one of ``problem``'s. None if it reads no text."""
+    """One of ``problem``'s, or causal, seq2seq, tokens, embedding or reward. None if the model reads no tokens."""
     if hasattr(model, "similarity_pairwise") and text_columns(batch):
         return "embedding"
     if STACKED in batch:
-        return "causal" if _is_causal(model) else None
+        return "causal" if _is_causal(model) else "reward"
     if not (hasattr(model, "config") and "input_ids" in batch and batch["input_ids"].ndim == 2 and "labels" in batch):
         return None
     if _is_causal(model):

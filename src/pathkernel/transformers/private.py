@@ -43,5 +43,5 @@ def rows_before_filtering(dataset: Any) -> list[int] | None:
 
 
 def prepare_preferences(trainer: Any, dataset: Any) -> Any:
-    """Tokenises rows with ``chosen`` and ``rejected``, as TRL's DPOTrainer did its training data."""
+    """Tokenises rows with ``chosen`` and ``rejected``, as TRL's DPOTrainer or RewardTrainer did its training data."""
     return trainer._prepare_dataset(dataset, trainer.processing_class, trainer.args, "query")

@@ -24,7 +24,11 @@ from pathkernel.transformers.trainer_loss import ITEMS, PROGRESS
 _NOT_INPUTS = {heads.SMOOTHING, ITEMS, PROGRESS, PACKING, STACKED}
 
 
-class TextBatch(dict):
+class QueryBatch(dict):
+    """A batch that was made here, and so is not taken for one example."""
+
+
+class TextBatch(QueryBatch):
     """A batch that was made from text. Its labels' log-probability is explained, and not the training loss."""
 
 
@@ -43,7 +47,8 @@ class QueryEncoder:
     tokenizer: Any = None  # for its chat template
 
     def encode(self, queries: Any) -> Batch:
-        if isinstance(queries, Mapping) and _is_batch(queries):
+        takes_raw_rows = self.task is not None or self.trainer is not None
+        if isinstance(queries, Mapping) and (_is_batch(queries) or not (takes_raw_rows or "input_ids" in queries)):
             return queries
         queries = _listed(queries)
         if not queries:
@@ -57,7 +62,7 @@ class QueryEncoder:
         if len({frozenset(row) - {"attention_mask"} for row in rows}) > 1:
             raise PathKernelError("Some queries have a label or an input that others lack. Ask about them apart.")
         batch = collate(rows, self.pad)
-        return TextBatch(batch) if self._are_texts(queries) else batch
+        return TextBatch(batch) if self._are_texts(queries) else QueryBatch(batch)
 
     def output_for(self, batch: Batch) -> tuple[Output | None, str]:
         """The default output, or None for minus the loss, and its name. It also takes training batches."""
@@ -102,18 +107,23 @@ class QueryEncoder:
 
     def _collated_by_trainer(self, rows: list[Any]) -> Batch:
         count = len(rows)
-        if trl.trainer_class(self.trainer, "DPOTrainer") and "chosen_ids" not in rows[0]:
+        if trl.learns_preferences(self.trainer) and "chosen_ids" not in rows[0]:
             from datasets import Dataset  # type: ignore[import-untyped]
 
             rows = list(private.prepare_preferences(self.trainer, Dataset.from_list(rows)))
         if len(rows) != count:
-            raise PathKernelError("A query's prompt alone fills the trainer's max_length. Shorten it.")
+            raise PathKernelError("A query is too long for the trainer's max_length. Shorten it.")
         if "ref_chosen_logps" in self.example and "ref_chosen_logps" not in rows[0]:
             raise PathKernelError(
                 "With precompute_ref_log_probs, a pair needs the reference model's scores. Pass rows of "
                 "trainer.train_dataset or trainer.eval_dataset, which have them, or ask about (prompt, answer)."
             )
-        return fold(self.trainer.data_collator([dict(row) for row in rows]), count)
+        try:
+            return QueryBatch(fold(self.trainer.data_collator([dict(row) for row in rows]), count))
+        except (LookupError, TypeError, ValueError) as error:
+            raise PathKernelError(
+                f"The trainer's collator fails on these queries: {error!r}. Pass rows like trainer.train_dataset's."
+            ) from error
 
     def _is_raw_text(self, query: Mapping[str, Any]) -> bool:
         """A row of a dataset for a language model, as TRL takes it."""
@@ -185,10 +195,12 @@ def _listed(queries: Any) -> list[Any]:
 
 def _is_batch(query: Mapping[str, Any]) -> bool:
     """As opposed to one example."""
+    if isinstance(query, QueryBatch):
+        return True
     if "input_ids" in query:
         ids = query["input_ids"]
         return len(ids) == 0 or np.shape(ids[0]) != ()
-    return any(isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 1 for leaf in leaves(dict(query)))
+    return any(isinstance(leaf, Tensor | np.ndarray) and leaf.ndim for leaf in leaves(dict(query)))
 
 
 def _text_and_answer(query: Any) -> tuple[Any, Any]:

@@ -105,17 +105,16 @@ class _TrainerRecording:
             private.LOAD_BEST_MODEL: self._load_best_model,
         }
 
-    def _train(
-        self, train: Method, resume_from_checkpoint: Any = None, trial: Any = None, *rest: Any, **options: Any
-    ) -> Any:
-        if trial is not None:
+    def _train(self, train: Method, *args: Any, **options: Any) -> Any:
+        given = dict(zip(("resume_from_checkpoint", "trial"), args, strict=False)) | options
+        if given.get("trial") is not None:
             raise RecordingError(
-                "hyperparameter_search cannot be recorded. Search first, and record the final training."
+                "hyperparameter_search cannot be recorded. Search first, and record the last training."
             )
-        self._training, self._resuming = True, bool(resume_from_checkpoint)
+        self._training, self._resuming = True, bool(given.get("resume_from_checkpoint"))
         complete = False
         try:
-            result = train(resume_from_checkpoint, trial, *rest, **options)
+            result = train(*args, **options)
             complete = True
             return result
         finally:

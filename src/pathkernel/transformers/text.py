@@ -47,7 +47,7 @@ class Text:
     @property
     def classifies(self) -> bool:
         """Whether the model gives one answer for a whole text."""
-        return self.task not in ("causal", "seq2seq", "tokens", "embedding")
+        return self.task not in ("causal", "seq2seq", "tokens", "embedding", "reward")
 
     @property
     def classes(self) -> list[str] | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -25,6 +26,10 @@ def trainer_class(trainer: Any, name: str) -> Any:
         if kind.__name__ == name and kind.__module__.startswith("trl."):
             return kind
     return None
+
+
+def learns_preferences(trainer: Any) -> bool:
+    return any(trainer_class(trainer, name) for name in ("DPOTrainer", "RewardTrainer"))
 
 
 def has_fused_loss(trainer: Any, compute_loss: Any) -> bool:
@@ -93,11 +98,19 @@ def users_rows(trainer: Any) -> list[int] | None:
     """
     dataset, args = trainer.train_dataset, trainer.args
     is_supervised = trainer_class(trainer, "SFTTrainer") is not None
-    if not (is_supervised or trainer_class(trainer, "DPOTrainer")) or not hasattr(dataset, "flatten_indices"):
+    if not (is_supervised or learns_preferences(trainer)) or not hasattr(dataset, "flatten_indices"):
         return None
     if is_supervised and (args.packing or (args.dataset_kwargs or {}).get("skip_prepare_dataset")):
         return None
     if is_supervised and args.max_length is None:  # nothing is dropped, and no `map` need have come before the shuffle
         numbers = type(dataset).from_dict({"row": range(len(dataset))})
         return list(numbers.shuffle(seed=args.seed)["row"]) if args.shuffle_dataset else None
-    return private.rows_before_filtering(dataset)
+    rows = private.rows_before_filtering(dataset)
+    if rows and trainer_class(trainer, "RewardTrainer") and not _only_lacks_long_pairs(dataset, rows, args.max_length):
+        return None  # it was given tokenised rows, so no `map` has come since the user's own selection
+    return rows
+
+
+def _only_lacks_long_pairs(dataset: Any, rows: list[int], longest: int | None) -> bool:
+    lengths = [dataset.data[key].combine_chunks().value_lengths().to_numpy() for key in ("chosen_ids", "rejected_ids")]
+    return longest is not None and rows == np.flatnonzero(np.maximum(*lengths) <= longest).tolist()
