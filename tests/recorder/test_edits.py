@@ -97,6 +97,43 @@ def test_an_edit_within_a_step_that_begins_late_is_reported_while_training(tmp_p
             optimizer.step()
 
 
+def test_a_cleared_optimizer_is_reported_while_training(tmp_path):
+    model, optimizer, data = fresh()
+    with pk.record(tmp_path, model, optimizer, classify) as rec:
+        full_batch(rec, optimizer, data, 3)
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        full_batch(rec, optimizer, data, 2)
+        optimizer.state.clear()
+        with pytest.warns(RuntimeWarning, match="stopped at step 5.*state was cleared"):
+            full_batch(rec, optimizer, data, 1)
+
+
+def test_a_clamp_holds_in_retraining_for_weights_that_had_not_reached_it(tmp_path):
+    model, rec, _ = edited_training(clamp(0.45), lambda *both: pk.record(tmp_path, *both, bootstrapped))
+    rec.close()
+    (edit,) = replayed(tmp_path, model, bootstrapped).recording.events(0, Edit)
+    assert edit.clamps == {f"online.{name}": pytest.approx((-0.45, 0.45)) for name in model["online"].state_dict()}
+
+
+def test_the_run_ends_at_an_average_or_at_rounded_weights_that_the_user_holds(tmp_path):
+    model, optimizer, data = fresh(dtype=torch.float32)
+    average, kept = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.8)), []
+    with pk.record(tmp_path, model, optimizer, classify, ema=average) as rec:
+        for _ in range(40):
+            step(rec, optimizer, data, range(10))
+            average.update_parameters(model)
+            kept.append(copy.deepcopy((model, average)))
+    for held, steps in [(kept[20][1], 21), (average, 40), (kept[8][0].half().float(), 9), (model, 40)]:
+        run = pk.load(tmp_path, held, classify)
+        assert run.steps == steps
+        torch.testing.assert_close(run.model()(data[0]), held(data[0]), atol=2e-3, rtol=0)
+    between = AveragedModel(kept[10][0])
+    for number in (10, 39):
+        between.update_parameters(kept[number][0])
+    with pytest.warns(UserWarning, match="none of its steps"):
+        assert pk.load(tmp_path, between.module, classify).steps == 40
+
+
 def test_a_clamped_run_resumes(tmp_path):
     model, rec, data = edited_training(clamp(0.3), lambda *both: pk.record(tmp_path, *both, bootstrapped))
     (optimizer,) = rec._setup.optimizers

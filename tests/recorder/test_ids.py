@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, Subset, TensorDataset, default_collate
 
 import pathkernel as pk
 from pathkernel.store.recording import Recording
@@ -77,6 +77,26 @@ def prefetched(batches, ahead=3):
     yield from iter(box.get, 0)
 
 
+class SortingReads(TensorDataset):
+    """As for an HDF5 file, which wants its indices in order."""
+
+    def __getitem__(self, index):
+        return super().__getitem__(sorted(index) if isinstance(index, list) else index)
+
+    def __getitems__(self, indices):
+        return [self[index] for index in sorted(indices)]
+
+
+def in_sorted_reads(rec):
+    return rec.batches(DataLoader(SortingReads(X, Y), None, sampler=BatchSampler(RandomSampler(X), 6, False)))
+
+
+def with_validation_between(rec):
+    for batch in shuffled()(rec):
+        list(rec.batches(DataLoader(TensorDataset(-X, Y), 12)))
+        yield batch
+
+
 def in_any_order(batches):
     listed = list(batches)
     for position in torch.randperm(len(listed)):
@@ -90,17 +110,64 @@ def in_any_order(batches):
         (shuffled(collate_fn=sorting_in_place), list),
         (shuffled(collate_fn=sorting_in_place, num_workers=1), lambda batch: [part.flip(0) for part in batch]),
         (shuffled(), sorted_rows),
+        (shuffled(SortingReads(X, Y)), list),
+        (shuffled(SortingReads(X, Y), collate_fn=sorting_in_place), list),
+        (in_sorted_reads, list),
+        (with_validation_between, lambda batch: [part + 0 for part in batch]),
         (lambda rec: in_any_order(shuffled(size=2)(rec)), list),
         (lambda rec: in_any_order(shuffled()(rec)), sorted_rows),
         (lambda rec: prefetched(list(shuffled()(rec))), list),
         (lambda rec: prefetched(iter(shuffled(size=2)(rec))), list),
     ],
-    ids=["collate", "in_place", "worker", "loop", "list", "list_sorted", "thread_on_a_list", "thread"],
+    ids=[
+        "collate",
+        "in_place",
+        "worker",
+        "loop",
+        "reads",
+        "reads_collate",
+        "sampler",
+        "validation",
+        "list",
+        "list_sorted",
+        "thread_on_a_list",
+        "thread",
+    ],
 )
 def test_ids_follow_the_rows(batches, change, tmp_path):
     recording = recorded(tmp_path, batches, change)
     assert_rows_are(recording, X)
     assert recording.dataset_size == 24
+
+
+def test_rows_that_are_sorted_and_rescaled_keep_their_ids(tmp_path):
+    def loss(model, batch):
+        return model(batch).square().sum(1)
+
+    recording = recorded(tmp_path, shuffled(list(X)), lambda x: 2 * x[x[:, 0].argsort()] + X[0], loss=loss)
+    for number in range(recording.steps):
+        (forward,) = recording.forwards(number)
+        torch.testing.assert_close(forward.batch(), 2 * X[forward.ids] + X[0])
+
+
+def test_a_collate_function_may_leave_out_damaged_samples(tmp_path):
+    dataset = [None if number % 7 == 3 else pair for number, pair in enumerate(zip(X, Y, strict=True))]
+    batches = shuffled(dataset, collate_fn=lambda samples: default_collate(list(filter(None, samples))))
+    recording = recorded(tmp_path, batches)
+    assert recording.ids == [number for number in range(24) if number % 7 != 3]
+    assert all(torch.equal(example[0][0], X[id_]) for id_, example in recording.singly())
+
+
+def test_rows_that_are_sorted_unseen_are_found_out_in_the_next_epoch(tmp_path):
+    recorded(tmp_path / "in order", shuffled(range(24)), lambda rows: (X[rows], Y[rows]))
+    with pytest.warns(RuntimeWarning, match="the recorded ids are wrong"), refused("not a run"):
+        recorded(tmp_path / "sorted", shuffled(range(24)), lambda rows: (X[rows.sort()[0]], Y[rows.sort()[0]]))
+
+
+def test_a_loss_that_sorts_must_put_its_losses_back(tmp_path):
+    with refused("loss reorders the examples"):
+        recorded(tmp_path, shuffled(), loss=lambda model, batch: classify(model, sorted_rows(batch)))
+    recorded(tmp_path, shuffled(), loss=lambda model, batch: classify(model, sorted_rows(batch)).mean()).check_what_if()
 
 
 def by_length(samples):
@@ -233,7 +300,7 @@ def with_a_second_loader(rec):
 @pytest.mark.parametrize(
     ("batches", "change", "match"),
     [
-        (shuffled(size=12), lambda batch: sorted_rows((batch[0] + 1, batch[1])), "reorders the rows"),
+        (shuffled(size=12), lambda batch: sorted_rows((batch[0].sin(), batch[1])), "reorders the rows"),
         (lambda rec: rec.batches(Prefetcher(lambda: DataLoader(TensorDataset(X, Y), 6))), list, "innermost"),
         (listed_loader, list, r"list\(rec.batches\(loader\)\)"),
         (reshuffling(list(zip(X, Y, strict=True)), random.shuffle), list, "shuffled or refilled"),

@@ -9,10 +9,10 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import pathkernel as pk
-from pathkernel.core.reductions import call_and_split, unreduced
+from pathkernel.core.reductions import trace, unreduced
 from tests.loops import Unrecorded, followed, fresh, full_batch, replayed
 from tests.models import classify
-from tests.training import assert_same_state
+from tests.training import assert_same_state, penalty
 
 B, T, C = 4, 6, 3
 CLASS_WEIGHTS = torch.tensor([0.3, 1.0, 2.1])
@@ -67,11 +67,11 @@ def reordered(model, batch):
     return flat(model, (batch[0][order], batch[1][order]))
 
 
-# Each reduced loss, and the same for each example.
+# Each reduced loss, and what it gives for each example alone, summed over tokens.
 CASES = {
     "tokens": (flat, tokens),
     "sum": (lambda m, b: flat(m, b, reduction="sum") / 17, tokens),
-    "class_weights": (lambda m, b: flat(m, b, weight=CLASS_WEIGHTS), lambda m, b: tokens(m, b, weight=CLASS_WEIGHTS)),
+    "class_weights": (lambda m, b: flat(m, b, weight=CLASS_WEIGHTS), tokens),
     "smoothing": (lambda m, b: flat(m, b, label_smoothing=0.1), lambda m, b: tokens(m, b, label_smoothing=0.1)),
     "module": (lambda m, b: nn.CrossEntropyLoss()(m(b[0]).transpose(1, 2), b[1]), tokens),
     "time_first": (
@@ -90,21 +90,29 @@ CASES = {
         lambda m, b: sum(F.cross_entropy(m(b[0][row]), b[1][row], reduction="sum") for row in range(B)) / B,
         lambda m, b: tokens(m, b).sum(1),
     ),
-    "mse": (lambda m, b: F.mse_loss(m(b[0]), b[0]), squares),
-    "root": (lambda m, b: F.mse_loss(m(b[0]), b[0]).sqrt(), squares),
+    "mse": (lambda m, b: F.mse_loss(m(b[0]), b[0]), lambda m, b: squares(m, b) / (T * C)),
+    "root": (lambda m, b: F.mse_loss(m(b[0]), b[0]).sqrt(), lambda m, b: (squares(m, b) / (T * C)).sqrt()),
     "bce": (
         lambda m, b: F.binary_cross_entropy_with_logits(m(b[0]), b[0].sigmoid()),
-        lambda m, b: F.binary_cross_entropy_with_logits(m(b[0]), b[0].sigmoid(), reduction="none").sum((1, 2)),
+        lambda m, b: F.binary_cross_entropy_with_logits(m(b[0]), b[0].sigmoid(), reduction="none").mean((1, 2)),
     ),
     "batchmean": (
         lambda m, b: F.kl_div(m(b[0]).log_softmax(2), b[0].softmax(2), reduction="batchmean"),
         lambda m, b: F.kl_div(m(b[0]).log_softmax(2), b[0].softmax(2), reduction="none").sum((1, 2)),
     ),
-    "negated": (lambda m, b: -0.5 * torch.mean(-squares(m, b)), squares),
+    "negated": (lambda m, b: -0.5 * torch.mean(-squares(m, b)), lambda m, b: squares(m, b) / 2),
     "two_terms": (accumulated, lambda m, b: tokens(m, b).sum(1) + 0.5 * m(b[0]).square().sum((1, 2))),
     "two_means": (
         lambda m, b: F.mse_loss(m(b[0]), b[0]) + 0.1 * m(b[0]).abs().sum((1, 2)).mean(),
-        lambda m, b: squares(m, b) + 0.1 * T * C * m(b[0]).abs().sum((1, 2)),
+        lambda m, b: squares(m, b) / (T * C) + 0.1 * m(b[0]).abs().sum((1, 2)),
+    ),
+    "small_term_first": (
+        lambda m, b: 0.01 * m(b[0]).square().mean() + F.cross_entropy(m(b[0][:, 0]), b[1][:, 0]),
+        lambda m, b: 0.01 * m(b[0]).square().mean((1, 2)) + tokens(m, b)[:, 0],
+    ),
+    "flooded": (
+        lambda m, b: (F.cross_entropy(m(b[0][:, 0]), b[1][:, 0]) - 5).abs() + 5,
+        lambda m, b: (tokens(m, b)[:, 0] - 5).abs() + 5,
     ),
     "paired": (paired, lambda m, b: -F.logsigmoid((m(b[0]) - m(-b[0]))[..., 0].sum(1))),
     "penalty": (lambda m, b: flat(m, b) + 0.1 * m.weight.square().sum() + m.bias.norm(), tokens),
@@ -121,9 +129,10 @@ def sequences():
 def test_each_examples_loss_and_the_gradient_are_found(name):
     (reduced, by_hand), (model, batch) = CASES[name], sequences()
     torch.testing.assert_close(unreduced(reduced)(model, batch), by_hand(model, batch))
-    total, split = call_and_split(reduced, model, batch, B, penalties=True)
-    expected = torch.autograd.grad(total, [*model.parameters()], retain_graph=True, materialize_grads=True)
-    found = torch.autograd.grad(split.losses, [*model.parameters()], split.weights(torch.ones(())))
+    traced, parameters = trace(reduced, model, batch), list(model.parameters())
+    split = traced.split(B, time_first=False)
+    expected = torch.autograd.grad(traced.result, parameters, retain_graph=True, materialize_grads=True)
+    found = torch.autograd.grad((split.losses * split.weights(torch.ones(()))).sum() + traced.penalty(), parameters)
     torch.testing.assert_close(found, expected)
 
 
@@ -171,6 +180,52 @@ def test_answers_are_those_of_the_loss_for_each_example(case, tmp_path):
     torch.testing.assert_close(*(each.effects(queries, curvature="exact").values for each in (run, other)))
 
 
+def train_in_fours(rec, optimizer, data):
+    for rows in torch.arange(10).repeat(2).split(4):
+        optimizer.zero_grad()
+        total = rec.loss((data[0][rows], data[1][rows]), rows).mean()
+        (total + rec.regularizer() if getattr(rec, "regularized", False) else total).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("case", ["mlp", "cnn_batch_norm"])
+def test_a_penalty_inside_the_loss_is_the_regulariser(case, tmp_path):
+    runs = []
+    for loss, regularizer in [(lambda m, b: classify(m, b).mean() + penalty(m), None), (classify, penalty)]:
+        model, optimizer, data = fresh(case)
+        with pk.record(tmp_path / str(len(runs)), model, optimizer, loss, regularizer=regularizer) as rec:
+            rec.regularized = regularizer is not None
+            train_in_fours(rec, optimizer, data)
+        runs.append(pk.load(tmp_path / str(len(runs)), model, loss, regularizer=regularizer))
+    found, expected = (run.explain(data) for run in runs)
+    for part in ("prediction", "contributions", "regularization"):
+        torch.testing.assert_close(getattr(found, part), getattr(expected, part))
+    torch.testing.assert_close(*(run.retrain(drop=[3]).state_dict() for run in runs))
+    torch.testing.assert_close(*(run.effects(data, curvature="exact").values for run in runs))
+
+
+def test_other_labels_change_the_divisor_of_class_weights(tmp_path):
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1], weight=CLASS_WEIGHTS.double())
+
+    run, _ = followed(tmp_path, lambda rec, _, *others: train_in_fours(rec, *others), loss=loss)
+    plain, optimizer, (x, y) = fresh()
+    y[3] = (y[3] + 1) % C
+    train_in_fours(Unrecorded(plain, loss), optimizer, (x, y))
+    torch.testing.assert_close(run.retrain(relabel={3: int(y[3])}).state_dict(), plain.state_dict())
+
+
+def test_a_loss_that_is_no_sum_is_explained_and_has_no_what_ifs(tmp_path):
+    def loss(model, batch):
+        return classify(model, batch).mean().sqrt()
+
+    run, why = followed(tmp_path, lambda rec, _, *others: train_in_fours(rec, *others), loss=loss)
+    queries = tuple(part[:3] for part in fresh()[2])
+    torch.testing.assert_close(why.prediction, -classify(run.model(), queries).sqrt().detach())
+    with pytest.raises(pk.PathKernelError, match="no weighted sum"):
+        run.retrain(drop=[3])
+
+
 def test_a_loss_without_trained_weights_or_autograd_is_split_too():
     model, batch = sequences()
     expected = tokens(model, batch).detach()
@@ -186,7 +241,7 @@ def test_inputs_that_the_loss_makes_from_texts_belong_to_the_examples():
         return model(inputs).square().mean()
 
     model, texts = nn.Linear(C, C), ["a", "bb", "cccc", "ddd"]
-    expected = model(torch.tensor([1.0, 2, 4, 3])[:, None].expand(B, C)).square().sum(1)
+    expected = model(torch.tensor([1.0, 2, 4, 3])[:, None].expand(B, C)).square().mean(1)
     torch.testing.assert_close(unreduced(loss)(model, texts), expected)
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 import pathkernel as pk
 from pathkernel.replay import backends
@@ -183,19 +184,20 @@ def test_masks_from_an_absent_device_are_refused_by_name(tmp_path, monkeypatch):
 
 
 class WithoutFloat64(TorchFunctionMode):
-    """As on MPS: tensors are on a device that has no float64, until they are copied from it."""
+    """As on MPS: all that is computed from the parameters is on a device without float64, until it is copied."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        on_device = any(isinstance(x, nn.Parameter) or getattr(x, "on_device", False) for x in tree_leaves(args))
         if getattr(getattr(function, "__self__", None), "__name__", "") == "is_cpu":
-            return getattr(args[0], "is_copied", False)
+            return not on_device
         result = function(*args, **(kwargs or {}))
-        inputs = [each for each in args if isinstance(each, torch.Tensor)]
-        if isinstance(result, torch.Tensor):
-            if function is torch.Tensor.cpu:
-                result = result.clone()
-            result.is_copied = function is torch.Tensor.cpu or all(getattr(x, "is_copied", False) for x in inputs)
-            if result.dtype == torch.float64 and not result.is_copied:
-                raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+        if function is torch.Tensor.cpu:
+            return result.clone()
+        for tensor in tree_leaves(result) if on_device else ():
+            if isinstance(tensor, torch.Tensor):
+                tensor.on_device = True
+                if tensor.dtype == torch.float64:
+                    raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
         return result
 
 

@@ -20,6 +20,7 @@ REARRANGING = {
 }
 """Operations that only move values. Their arguments are kept, to move the examples' numbers in the same way."""
 ALONG_AXES = {"amax", "amin", "logsumexp", "max", "mean", "min", "nanmean", "nansum", "prod", "std", "sum", "var"}
+DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"}
 _SMALL = 64  # values in a tensor that may be a factor or a term of the loss
 
 
@@ -38,6 +39,7 @@ class Node:
     is_reduction: bool = False
     edge: GradientEdge | None = None  # for a small tensor, where its gradient arrives
     value: Tensor | None = None
+    divisor: Any = None  # for a division of what has been reduced
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,8 @@ class Lineage(TorchFunctionMode):
             self._note_reduction(node, call, inputs[0], result)
         elif node.has_rows and (node.name in REARRANGING or node.name in ALONG_AXES):
             node.call = self._without_values(call)
+        elif node.from_batch and not node.has_rows and node.name in DIVISIONS and len(call.args) > 1:
+            node.divisor = call.args[1].detach().clone() if isinstance(call.args[1], Tensor) else call.args[1]
         node.differentiable = result.requires_grad
         if not node.from_batch or node.is_reduction:
             _keep_if_small(node, result)

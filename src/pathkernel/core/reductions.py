@@ -1,32 +1,29 @@
 """Turns a loss that is one number into one loss for each example, by seeing how it was reduced.
 
 The number is ``Σ_k c_k · sum(elements_k) / count_k``, for reductions k such as ``F.cross_entropy`` or ``.mean()``.
-Autograd gives the factors ``c_k``, so any arithmetic may follow the reductions. An example's loss is the sum of its
-elements, scaled so that those of the first term count once. It therefore does not depend on the size of the batch.
+Autograd gives the factors ``c_k``, so any arithmetic may follow the reductions.
 """
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pathkernel.core.batches import Batch, batch_size, to_device
+from pathkernel.core.batches import Batch, batch_size
 from pathkernel.core.errors import RecordingError
-from pathkernel.core.layout import matrices
+from pathkernel.core.layout import matrices, rows_of
 from pathkernel.core.lineage import Lineage, Node
 from pathkernel.core.losses import Loss, losses_of
 from pathkernel.core.owners import Owners
-
-_PER_TOKEN = (F.cross_entropy, F.nll_loss)
-_PER_EXAMPLE = 'Return one loss for each example (reduction="none"), and reduce in the loop: rec.loss(batch).mean().'
+from pathkernel.core.terms import Expression, Term
 
 
 @dataclass(frozen=True)
 class Split:
-    """A reduced loss, whose gradient is that of ``(slope / count * losses).sum()``."""
+    """A reduced loss as training sees it. But for any penalty, its gradient is that of ``weights(1) · losses``."""
 
     losses: Tensor  # (B,) or (B, tokens)
     slope: Tensor
@@ -40,23 +37,17 @@ class Split:
 
     def rounds_alike(self, upstream: Tensor) -> bool:
         """Whether ``weights`` give the reduced loss's gradient to the last bit."""
-        return self.is_plain and any(math.frexp(float(factor))[0] == 0.5 for factor in (self.slope, upstream))
-
-
-@dataclass(frozen=True)
-class _Term:
-    losses: Tensor  # (B, elements of each), or (B, 1) where those differ in number
-    count: Tensor | int
-    per_token: bool
-    is_plain: bool
+        return self.is_plain and any(abs(math.frexp(float(factor))[0]) == 0.5 for factor in (self.slope, upstream))
 
 
 def unreduced(loss: Loss, *, time_first: bool = False, is_reduced: bool | None = None) -> Loss:
     """A loss that returns what ``loss`` does, but with one loss for each example where that has one number.
 
-    Terms that depend on no example, such as a penalty on the weights, are left out. ``is_reduced`` is found out
-    from the first call, unless it is given.
+    An example's loss is what ``loss`` gives for it alone, summed over tokens. A division that follows a sum counts
+    as part of the reduction, and terms that depend on no example are left out. ``is_reduced`` is found out from
+    the first call, unless it is given.
 
+    >>> import torch.nn.functional as F
     >>> model, batch = nn.Linear(2, 3), (torch.randn(5, 2), torch.tensor([0, 1, 2, 1, 0]))
     >>> losses = unreduced(lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))(model, batch)
     >>> torch.equal(losses, F.cross_entropy(model(batch[0]), batch[1], reduction="none"))
@@ -67,13 +58,18 @@ def unreduced(loss: Loss, *, time_first: bool = False, is_reduced: bool | None =
         nonlocal is_reduced
         if is_reduced is False:
             return loss(model, batch)
-        wanted = torch.is_grad_enabled()
+        wanted, size = torch.is_grad_enabled(), _size_of(batch, time_first)
         with torch.enable_grad():
-            result, split = call_and_split(loss, model, batch, _size_of(batch, time_first), time_first=time_first)
-        is_reduced = is_reduced or split is not None
-        if split is None:
-            return result
-        return with_losses(result, split.losses if wanted else split.losses.detach())
+            traced = trace(loss, model, batch)
+            is_reduced = is_reduced or traced.root is not None
+            if traced.root is None:
+                return traced.result
+            if traced.expression.is_linear:
+                losses = traced.alone(size, time_first=time_first)
+            else:  # such as a root or a ratio of sums
+                examples = (rows_of(batch, slice(row, row + 1), size, time_first) for row in range(size))
+                losses = torch.stack([losses_of(loss(model, example)) for example in examples])
+        return with_losses(traced.result, losses if wanted else losses.detach())
 
     return per_example
 
@@ -87,16 +83,6 @@ def is_one_number(losses: Any) -> bool:
     return isinstance(losses, Tensor) and losses.ndim == 0
 
 
-def call_and_split(
-    loss: Loss, model: Any, batch: Batch, size: int, *, time_first: bool = False, penalties: bool = False
-) -> tuple[Any, Split | None]:
-    """What the loss returns, untouched, and its split if that is one number."""
-    traced = trace(loss, model, batch)
-    if traced.root is None:
-        return traced.result, None
-    return traced.result, traced.split(size, time_first=time_first, penalties=penalties)
-
-
 def trace(loss: Loss, model: Any, batch: Batch) -> "Traced":
     """Calls the loss, and notes how it arrives at its result."""
     frozen = isinstance(model, nn.Module) and not any(parameter.requires_grad for parameter in model.parameters())
@@ -108,139 +94,104 @@ def trace(loss: Loss, model: Any, batch: Batch) -> "Traced":
 
 @dataclass(frozen=True)
 class Traced:
-    result: Any
-    root: Node | None  # how the result was made, if it is one number
+    result: Any  # what the loss returned, untouched
+    root: Node | None  # how that was made, if it is one number
 
-    def split(self, size: int, *, time_first: bool, penalties: bool) -> Split:
-        """With ``penalties``, the gradient of the terms that depend on no example is shared evenly among the losses."""
+    @cached_property
+    def expression(self) -> Expression:
         assert self.root is not None
-        reductions, shared = _terms_of(self.root)
-        factors = self._factors([*reductions, *shared]) if reductions else {}
-        reductions = [node for node in reductions if node in factors]
+        return Expression.of(self.root)
+
+    def split(self, size: int, *, time_first: bool) -> Split:
+        """The examples' losses count the main term's elements once, and the others in proportion."""
+        owners = Owners(size, time_first)
+        terms = [(Term.of(node, owners, size), self._factors[node]) for node in self._reductions]
+        main, main_factor = next((pair for pair in terms if pair[0].has_classes), terms[0])
+        slope = main_factor.to(main.losses.dtype)
+        if self.expression.is_linear:  # a score that is maximised becomes a loss
+            slope = slope.abs()
+        per_token = _are_per_token([term for term, _ in terms])
+        parts = []
+        for term, factor in terms:
+            ratio = (factor / slope).nan_to_num(1.0 if term is main else 0.0)
+            if term is not main:
+                ratio = ratio * main.count / term.count
+            parts.append((term.losses if per_token else term.losses.sum(1)) * ratio.to(main.losses.dtype))
+        is_plain = main.is_plain and len(terms) == 1 and not self.expression.penalties and self.expression.is_linear
+        return Split(sum(parts[1:], parts[0]), slope, main.count, is_plain)
+
+    def penalty(self) -> Tensor:
+        """Zero, with the gradient of the terms that depend on no example."""
+        total = losses_of(self.result)
+        terms = [
+            (self._factors[node] * node.value).sum() for node in self.expression.penalties if node in self._factors
+        ]
+        penalty = sum(terms[1:], terms[0]).to(total.dtype) if terms else 0 * total
+        return penalty - penalty.detach()
+
+    def alone(self, size: int, *, time_first: bool) -> Tensor:
+        """What a linear expression would be for each example alone, times its number of tokens."""
+        owners = Owners(size, time_first)
+        terms = {node: Term.of(node, owners, size, class_weights=False) for node in self._reductions}
+        factors = self._without_divisions(terms)
+        if _are_per_token(list(terms.values())):
+            parts = [term.losses * factors[node] for node, term in terms.items()]
+            return sum(parts[1:], parts[0])
+        tokens = torch.ones(())
+        for term in terms.values():
+            if term.has_classes and term.is_mean:
+                tokens = torch.maximum(tokens.to(term.counts), term.counts)
+        parts = []
+        for node, term in terms.items():
+            divisor = term.counts.clamp(min=torch.finfo(term.counts.dtype).tiny) if term.is_mean else 1
+            scale = torch.where(term.counts > 0, tokens.to(term.counts) / divisor, 0)
+            parts.append(term.losses.sum(1) * (factors[node] * scale))
+        return sum(parts[1:], parts[0])
+
+    def _without_divisions(self, terms: dict[Node, Term]) -> dict[Node, Tensor]:
+        """The factors, but for what sums are divided by: counts from the batch, and a number common to all."""
+        factors = {node: self._factors[node].to(term.losses.dtype) for node, term in terms.items()}
+        sums = [node for node, term in terms.items() if not term.is_mean]
+        numbers = []
+        for node in sums:
+            counts = [each for each in self.expression.divisors[node] if isinstance(each, Tensor)]
+            factors[node] = factors[node] * math.prod(count.abs().mean(dtype=factors[node].dtype) for count in counts)
+            number = math.prod(abs(each) for each in self.expression.divisors[node] if not isinstance(each, Tensor))
+            numbers.append(None if counts else number)
+        common = min((number for number in numbers if number is not None), default=1)
+        for node, number in zip(sums, numbers, strict=True):
+            factors[node] = factors[node] * (1 if number is None else common)
+        return factors
+
+    @cached_property
+    def _reductions(self) -> list[Node]:
+        reductions = [node for node in self.expression.reductions if node in self._factors]
         if len(reductions) > 1:  # a term may be switched off, as during a warm-up
-            reductions = [node for node in reductions if factors[node] != 0] or reductions
+            reductions = [node for node in reductions if self._factors[node] != 0] or reductions
         if not reductions:
             raise RecordingError(
                 "The loss is one number that has no gradient from the batch. Compute it from the model and the batch "
                 "that it is given. A loss without examples, such as a generator's, is passed as `regularizer=`."
             )
-        owners = Owners(size, time_first)
-        split = _combined([_term(node, owners, size) for node in reductions], [factors[node] for node in reductions])
-        shared = [node for node in shared if penalties and node in factors]
-        if not shared:
-            return split
-        penalty = sum((factors[node] * node.value).sum() for node in shared)
-        share = (penalty - penalty.detach()) * split.count / (split.slope * split.losses.numel())
-        return Split(split.losses + share, split.slope, split.count, is_plain=False)
+        return reductions
 
-    def _factors(self, nodes: list[Node]) -> dict[Node, Tensor]:
+    @cached_property
+    def _factors(self) -> dict[Node, Tensor]:
         """The derivative of the result with respect to each of its terms."""
+        nodes = [*self.expression.reductions, *self.expression.penalties]
+        if not nodes:
+            return {}
         edges: Any = [node.edge for node in nodes]
         found = torch.autograd.grad(losses_of(self.result), edges, retain_graph=True, allow_unused=True)
         return {node: factor for node, factor in zip(nodes, found, strict=True) if factor is not None}
+
+
+def _are_per_token(terms: list[Term]) -> bool:
+    shape = terms[0].losses.shape
+    return shape[1] > 1 and all(term.has_classes and term.losses.shape == shape for term in terms)
 
 
 def _size_of(batch: Batch, time_first: bool) -> int:
     if time_first and matrices(batch):
         return max(matrices(batch), key=Tensor.numel).shape[1]
     return batch_size(batch) or 1
-
-
-def _terms_of(root: Node) -> tuple[list[Node], list[Node]]:
-    """The reductions over the batch that the number is made of, in order, and the parts that are of no example."""
-    reductions, shared = [], []
-    waiting, seen = [root], {root}
-    while waiting:
-        node = waiting.pop()
-        if not node.differentiable:
-            continue
-        if node.edge is not None:
-            (reductions if node.is_reduction else shared).append(node)
-            continue
-        parents = [parent for parent in node.parents if parent.differentiable]
-        if not parents or not node.from_batch or any(parent.has_rows for parent in parents):
-            raise RecordingError(
-                f"The loss is reduced to one number by {node.name}, so the examples' parts of it are unknown. Reduce "
-                f"with .mean(), .sum() or one of torch's losses. Or: {_PER_EXAMPLE}"
-            )
-        waiting += [parent for parent in reversed(parents) if parent not in seen]
-        seen.update(parents)
-    return reductions, shared
-
-
-def _term(node: Node, owners: Owners, size: int) -> _Term:
-    elements, count, is_plain = _elements(node)
-    is_fused = "reduction" in node.call.kwargs  # type: ignore[union-attr]
-    source = Node("elements", elements.shape, node.parents, has_rows=True) if is_fused else node.parents[0]
-    if is_fused and not elements.ndim:  # the loss of one example, without an axis for the batch
-        source = next(parent for parent in node.parents if parent.has_rows)
-    found = owners.of(source) if elements.numel() else torch.zeros_like(elements, dtype=torch.int32, device="cpu")
-    if found is None or (not elements.ndim and found.numel() > 1):
-        raise RecordingError(
-            f"The loss applies {node.name} to a tensor of shape {tuple(elements.shape)}, whose values cannot be traced "
-            f"to single ones of the {size} examples. {_PER_EXAMPLE}"
-        )
-    wide = elements.to(torch.promote_types(elements.dtype, torch.float32))
-    losses = _by_example(wide, found.reshape(()) if not elements.ndim else found, size)
-    per_token = node.call.function in _PER_TOKEN and losses.shape[1] > 1  # type: ignore[union-attr]
-    return _Term(losses, count, per_token, is_plain and wide is elements)
-
-
-def _elements(node: Node) -> tuple[Tensor, Tensor | int, bool]:
-    """What a reduction adds up, what it divides by, and whether that is all that it does."""
-    call = node.call
-    assert call is not None
-    first = call.args[0] if call.args else call.kwargs["input"]
-    if "reduction" not in call.kwargs:
-        return first, max(1, first.numel()) if node.name == "mean" else 1, True
-    legacy = {key: None for key in ("size_average", "reduce") if key in call.kwargs}
-    with torch.autocast(first.device.type, call.autocast, enabled=call.autocast is not None):
-        elements = call.function(*call.args, **(call.kwargs | legacy | {"reduction": "none"}))
-    weight = call.kwargs.get("weight")
-    has_classes = call.function in _PER_TOKEN and not call.args[1].is_floating_point()
-    is_plain = has_classes and weight is None and not call.kwargs.get("label_smoothing")
-    reduction = "sum" if call.kwargs.get("size_average") is False else call.kwargs["reduction"]
-    if reduction == "sum":
-        return elements, 1, is_plain
-    if reduction == "batchmean":
-        return elements, len(first), False
-    if has_classes:
-        targets = call.args[1]
-        counted = targets != call.kwargs.get("ignore_index", -100)
-        count = counted.sum() if weight is None else (weight[targets * counted] * counted).sum()
-        return elements, count, is_plain
-    if weight is not None and call.function in (F.mse_loss, F.l1_loss):
-        return elements, weight.sum(), False
-    return elements, elements.numel(), False
-
-
-def _by_example(elements: Tensor, owners: Tensor, size: int) -> Tensor:
-    """A row for each example. It is a view of the elements where all examples have as many, in a regular order."""
-    if size == 1:
-        return elements.reshape(1, -1)
-    numbers = torch.arange(size, dtype=owners.dtype)
-    varying = [axis for axis, length in enumerate(owners.shape) if length != 1]
-    if len(varying) == 1 and owners.numel() % size == 0 and owners.numel():
-        moved, flat = elements.movedim(varying[0], 0), owners.reshape(-1)
-        if bool((flat.view(size, -1) == numbers[:, None]).all()):
-            return moved.reshape(size, -1)
-        if bool((flat.view(-1, size) == numbers).all()):
-            return moved.unflatten(0, (-1, size)).transpose(0, 1).reshape(size, -1)
-    constant = [axis for axis in range(owners.ndim) if axis not in varying]
-    sums = elements.sum(constant) if constant else elements
-    rows = to_device(owners.reshape(-1).long(), elements.device)
-    return elements.new_zeros(size).index_add(0, rows, sums.reshape(-1))[:, None]
-
-
-def _combined(terms: list[_Term], factors: list[Tensor]) -> Split:
-    first = terms[0]
-    slope = factors[0].abs().to(first.losses.dtype)
-    per_token = all(term.per_token and term.losses.shape == first.losses.shape for term in terms)
-    parts = []
-    for term, factor in zip(terms, factors, strict=True):
-        losses = term.losses if per_token else term.losses.sum(1)
-        if term is first:
-            parts.append(losses * torch.where(factor < 0, -1.0, 1.0).to(losses.dtype))
-        else:
-            parts.append(losses * ((factor / term.count) / (slope / first.count)).nan_to_num(0.0))
-    return Split(sum(parts[1:], parts[0]), slope, first.count, first.is_plain and len(terms) == 1)

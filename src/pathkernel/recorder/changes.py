@@ -1,10 +1,12 @@
-"""Notices what a loop does to gradients and buffers between the calls that the recorder sees."""
+"""Notices what a loop does to gradients, buffers and optimizers between the calls that the recorder sees."""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from pathkernel.core import torch_private
 from pathkernel.core.errors import RecordingError
@@ -86,6 +88,35 @@ def _tidy(ratio: float) -> float:
     mantissa, exponent = math.frexp(1 / ratio)
     rounded = 1 / math.ldexp(round(mantissa * 2**12), exponent - 12)
     return rounded if math.isclose(rounded, ratio, rel_tol=_ROUNDING) else ratio
+
+
+class OptimizerState:
+    """Notices a state that is cleared or rewritten between steps, by one parameter's and the number of them."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self.accept()
+
+    def accept(self) -> None:
+        self._count, self._tensors = len(self._optimizer.state), self._first_tensors()
+        self._versions = list(map(torch_private.version, self._tensors))
+
+    def check(self) -> None:
+        """A state that was saved and loaded again has other tensors with the same values."""
+        now = self._first_tensors()
+        is_kept = len(self._optimizer.state) >= self._count and len(now) == len(self._tensors)
+        is_kept = is_kept and list(map(torch_private.version, self._tensors)) == self._versions
+        if not is_kept or not all(
+            old is new or torch.equal(old, new.to(old)) for old, new in zip(self._tensors, now, strict=True)
+        ):
+            raise RecordingError(
+                "The optimizer's state was cleared or replaced between steps. For a restart, pass a new optimizer "
+                "for each phase to pk.record, all in one list."
+            )
+
+    def _first_tensors(self) -> list[Tensor]:
+        held = next(iter(self._optimizer.state.values()), {})
+        return [value for value in held.values() if isinstance(value, Tensor)] if isinstance(held, dict) else []
 
 
 class Fingerprint:

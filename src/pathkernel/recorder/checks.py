@@ -85,5 +85,5 @@ def check_losses(losses: Any, ids: Sequence[Any] | None) -> None:
     if losses.ndim not in (1, 2) or len(losses) != size:
         raise RecordingError(
             f"The loss has shape {tuple(losses.shape)} for {size} examples' ids. Return (B,), (B, tokens), or always "
-            "one number. If the loop splits batches, pass the matching part of rec.ids as `ids=`."
+            "one number. If rows are split off or filtered out, pass the matching part of rec.ids as `ids=`."
         )

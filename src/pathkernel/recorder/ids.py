@@ -16,11 +16,12 @@ from pathkernel.core.batches import Batch, copy_batch, leaves
 from pathkernel.core.errors import RecordingError
 from pathkernel.core.ids import Id, as_ids
 from pathkernel.core.processes import Processes
-from pathkernel.core.rows import columns_of, match_rows
+from pathkernel.core.rows import Column, columns_of, match_rows
 from pathkernel.recorder.datasets import DatasetOrder, same_examples
 from pathkernel.recorder.loaders import Tag, tagged_batches, tagging_twin
 from pathkernel.recorder.mixing import UNKNOWN, Mixing, find_mixing
 from pathkernel.recorder.streams import StreamIds, open_stream
+from pathkernel.recorder.transforms import RowMemory, order_of_rescaled
 from pathkernel.store.origin import Fetch, Origin
 
 _LOOKAHEAD = 8  # batches that are copied until they are used, as the loop may write to them
@@ -35,6 +36,7 @@ class Found:
     problem: str | None = None  # why it must not be trained on
     from_stream: bool = False
     batch_first: bool = False  # whether it is as a loader collated it, with examples on the first axis
+    unverified: Sequence[Column] = ()  # its columns, if nothing in them shows that the rows are in place
 
 
 @dataclass(eq=False)
@@ -71,11 +73,13 @@ class Sources:
         self._stream_ids = StreamIds(contents, self._trained, processes)
         self._trains_on_streams = bool(contents)
         self._order: DatasetOrder | None = None
+        self._rows = RowMemory()
         self._twins: weakref.WeakKeyDictionary[DataLoader, DataLoader] = weakref.WeakKeyDictionary()
 
         self._lock = threading.Lock()  # a prefetching thread may take the batches
         self._latest: _Yielded | None = None  # of a loader that is still running
         self._used: _Yielded | None = None
+        self._interrupted: _Yielded | None = None  # not used yet when another loader began, as for validation
         self._waiting: deque[_Yielded] = deque()
         self._by_tensor = WeakIdKeyDictionary()
 
@@ -86,6 +90,7 @@ class Sources:
     def follow(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """Starts the loader at once, since that is when it draws its seed."""
         with self._lock:
+            self._interrupted = self._waiting.pop() if self._latest in self._waiting else None
             self._drop_waiting(len(self._waiting))
         if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
             twin = self._twins[loader] = tagging_twin(loader, self._twins.get(loader))
@@ -134,6 +139,7 @@ class Sources:
             self.dataset_size = None
         if self._trains_on_streams and self._order is not None:
             raise RecordingError(_TWO_DATASETS)
+        self._rows.check(origin.ids, found.unverified)
         self._trained.update(origin.ids)
         contents = self._stream_ids.contents
         return replace(origin, contents=list(map(contents.get, origin.ids))) if contents else origin
@@ -215,7 +221,7 @@ class Sources:
         if latest is not None and latest.thread == threading.get_ident() and len(self._waiting) <= 1:
             return self._in_step(latest, batch)
         alive = [each for each in self._by_tensor.values() if each is not None]
-        return self._best([*self._waiting, self._used, *alive], batch)
+        return self._best([*self._waiting, self._used, self._interrupted, *alive], batch)
 
     def _in_step(self, latest: _Yielded, batch: Batch) -> _Yielded | None:
         """The loop takes one batch at a time, so whatever it made of it, this is the latest, or the one before."""
@@ -241,7 +247,7 @@ class Sources:
 def _from_tag(tag: Tag, loader: DataLoader, problem: str | None) -> Found:
     indices = as_ids(tag.indices)
     if tag.order is None:
-        return Found(None, problem=_SORTED.format("The loader's collate_fn"))
+        return Found(None, problem=_SORTED.format("The dataset or the collate_fn"))
     origin = Origin([indices[position] for position in tag.order], Fetch(loader, indices, tag.random))
     return Found(origin, tag.mixing, problem, batch_first=loader.collate_fn is default_collate)
 
@@ -252,7 +258,10 @@ def _after_the_loop(found: Found, content: Batch, batch: Batch) -> Found:
     ids = found.origin.ids
     sources = [column.values for column in columns_of(content, len(ids))]
     columns = columns_of(batch, len(ids))
-    order = match_rows(sources, columns, len(ids)).order
+    match = match_rows(sources, columns, len(ids))
+    order = match.order
+    if order is None or not match.evidence:
+        order = order_of_rescaled(sources, columns) or order
     if order is not None and order != list(range(len(ids))):
         origin = replace(found.origin, ids=[ids[example] for example in order])
         return replace(found, origin=origin, mixing=found.mixing and UNKNOWN)
@@ -260,7 +269,8 @@ def _after_the_loop(found: Found, content: Batch, batch: Batch) -> Found:
     if order is None and (mixing is None or mixing.partners is None):
         return Found(None, problem=_SORTED.format("The loop"))
     if found.mixing is None:
-        return replace(found, mixing=mixing, batch_first=False)
+        unverified = () if match.evidence or mixing else columns
+        return replace(found, mixing=mixing, batch_first=False, unverified=unverified)
     if mixing is not None:  # mixed twice
         return replace(found, mixing=UNKNOWN)
     if all(any(_same(source, column.values) for source in sources) for column in columns):
@@ -293,8 +303,8 @@ _UNKNOWN_BATCH = (
     "pass rec.loss(batch, ids=...)."
 )
 _SORTED = (
-    "{} reorders the rows of a batch and changes them too, so it is unknown which example each one holds. Sort "
-    "inside the loss, or carry the ids with the rows and pass rec.loss(batch, ids=...)."
+    "{} reorders the rows of a batch and changes them too, so it is unknown which example each one holds. Carry "
+    "the ids with the rows, and pass rec.loss(batch, ids=...)."
 )
 _TWO_DATASETS = (
     "Training batches come from two different datasets, whose indices would be confused. Use one dataset, with a "

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from pathkernel.core.errors import RecordingError
 from pathkernel.core.models import FlatModel, clone
 from pathkernel.recorder.by_hand import learning_rate
-from pathkernel.recorder.changes import Fingerprint, GradientChanges
+from pathkernel.recorder.changes import Fingerprint, GradientChanges, OptimizerState
 from pathkernel.recorder.checks import group_indices
 from pathkernel.recorder.weights import WeightChanges
 from pathkernel.replay.optimizers import is_plain, is_stock
@@ -63,6 +63,7 @@ class Journal:
         self._entries: list[Event | Slot | list[Reached]] = []
         self._last_slot: Slot | None = None
         self._gradients = GradientChanges(flat)
+        self._states = list(map(OptimizerState, optimizers))
         self.weights = WeightChanges(flat, _flattened(self._owned))
         self._visited: set[int] = set()  # hashes of the weights' norms after each step
         self._buffers: Fingerprint | None = None
@@ -147,6 +148,7 @@ class Journal:
         self._entries += [*self._gradients.changes(self._owned), *self.unrecorded_buffers()]
         if not self.updated:
             self._check_weights()
+        self._states[number].check()
         return self._update(number, unscale)
 
     def update_by_hand(self) -> Update | None:
@@ -175,6 +177,7 @@ class Journal:
         if not self._by_hand and (may_write or not self._are_stock[event.optimizer]):
             self._gradients.accept()
         self._entries.append(replace(event, weight_norm=size))
+        self._states[event.optimizer].accept()
         self.updated.add(event.optimizer)
         self.kept_gradients = {}
 

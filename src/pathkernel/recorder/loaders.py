@@ -1,12 +1,12 @@
 """Reads a DataLoader's indices without changing what it yields or the random numbers that it draws."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, Subset, default_collate
 
 from pathkernel.core import randomness, torch_private
 from pathkernel.core.batches import Batch, fetch
@@ -15,6 +15,7 @@ from pathkernel.core.rows import Column, Source, columns_of, match_collated_alon
 from pathkernel.recorder.mixing import Mixing, find_mixing
 
 _PROBED_BATCHES = 4
+_ALWAYS = 2**62
 
 
 @dataclass(frozen=True)
@@ -72,15 +73,41 @@ class TaggedDataset:
     """A dataset that also hands over the indices it was asked for. It runs in the loader's workers."""
 
     def __init__(self, dataset: Any) -> None:
-        vars(self)["_dataset"] = dataset
+        inner = dataset
+        while isinstance(inner, Subset):
+            inner = inner.dataset
+        vars(self).update(_dataset=dataset, _reads_together=hasattr(inner, "__getitems__"), _probes_left=1)
 
     def __getitems__(self, indices: Sequence[Any]) -> tuple[Tag, list[Any]]:
-        return Tag(list(indices), randomness.capture(), range(len(indices))), fetch(self._dataset, indices)
+        random = randomness.capture()
+        samples = fetch(self._dataset, indices)
+        order: Sequence[int] | None = range(len(indices))
+        if self._reads_together and isinstance(samples, list) and len(samples) == len(indices):
+            order = self._order(indices, lambda: _columns_of_samples(samples), lambda one: fetch(self._dataset, one)[0])
+        return Tag(list(indices), random, order), samples
 
     def __getitem__(self, index: Any) -> tuple[Tag | None, Batch]:
         """With ``batch_size=None``, the sampler gives a batch's indices, or the dataset holds whole batches."""
-        tag = Tag(index, None, range(len(index))) if np.ndim(index) == 1 else None
-        return tag, self._dataset[index]
+        batch = self._dataset[index]
+        if np.ndim(index) != 1:
+            return None, batch
+        order = self._order(index, lambda: columns_of(batch, len(index)), self._dataset.__getitem__)
+        return Tag(index, None, order), batch
+
+    def _order(
+        self, indices: Any, columns: Callable[[], list[Column]], read: Callable[[Any], Any]
+    ) -> Sequence[int] | None:
+        """A dataset that reads a batch at once may sort the indices first, as HDF5 files need."""
+        if not self._probes_left:
+            return range(len(indices))
+        try:
+            with randomness.undisturbed(), randomness.own_generators_kept(self._dataset):
+                alone = sources_of([read(indices[row : row + 1]) for row in range(len(indices))])
+        except Exception:  # a dataset that needs a whole batch
+            alone = []
+        order = match_rows(alone, columns(), len(indices)).order
+        vars(self)["_probes_left"] = self._probes_left - 1 if order == list(range(len(indices))) else _ALWAYS
+        return order
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -108,13 +135,18 @@ class _TaggedCollate:
         if self.collate is default_collate or not isinstance(samples, list):
             batch = self.collate(samples)
             return replace(tag, random=randomness.drawn_from(tag.random)), batch
-        sources, spares = sources_of(samples), spare_copies(samples)
+        # A dataset may give None for a damaged file, which the collate_fn then leaves out.
+        present = [number for number, sample in enumerate(samples) if sample is not None]
+        spares = spare_copies([samples[number] for number in present])
+        sources = sources_of(spares)
         batch = self.collate(samples)
         random = randomness.drawn_from(tag.random)
         columns = columns_of(batch, len(spares))
         order = self._order(spares, sources, columns)
-        mixing = None if order is None else find_mixing(_stacked(sources, order), batch, columns)
-        return Tag(tag.indices, random, order, mixing), batch
+        if order is None or tag.order is None:
+            return Tag(tag.indices, random, None), batch
+        mixing = find_mixing(_stacked(sources, order), batch, columns)
+        return Tag(tag.indices, random, [tag.order[present[number]] for number in order], mixing), batch
 
     def _order(self, samples: list[Any], sources: list[Source], columns: list[Column]) -> list[int] | None:
         identity = list(range(len(samples)))
@@ -123,7 +155,7 @@ class _TaggedCollate:
             match = match_collated_alone(self.collate, samples, sources, columns)
             self.probes_left = max(0, self.probes_left - 1)
         if match.order != identity:
-            self.probes_left = 2**62
+            self.probes_left = _ALWAYS
         return match.order
 
 
@@ -133,3 +165,12 @@ def _stacked(sources: list[Source], order: list[int]) -> list[np.ndarray]:
     if len(even) < len(sources):  # sequences, which are padded and not mixed
         return []
     return [np.stack([source[example] for example in order]) for source in even]
+
+
+def _columns_of_samples(samples: list[Any]) -> list[Column]:
+    """Their fields, padded with zeros."""
+    columns = []
+    for source in sources_of(samples):
+        width = max(map(len, source))
+        columns.append(Column(None, np.stack([np.pad(values, (0, width - len(values))) for values in source])))
+    return columns

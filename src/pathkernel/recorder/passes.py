@@ -10,9 +10,9 @@ from torch import Tensor
 from pathkernel.core import randomness
 from pathkernel.core.batches import Batch, copy_batch
 from pathkernel.core.errors import RecordingError
-from pathkernel.core.layout import is_time_first
 from pathkernel.core.losses import check_not_broadcast, losses_of, per_example, unsqueezed
-from pathkernel.core.reductions import Split, Traced, is_one_number, trace
+from pathkernel.core.models import copy_model
+from pathkernel.core.reductions import Traced, is_one_number, trace
 from pathkernel.recorder.axes import probe_time_first
 from pathkernel.recorder.checks import check_losses
 from pathkernel.recorder.ids import Found
@@ -39,7 +39,7 @@ class LossCalls:
         self._session, self._flat = session, session.flat
         resumed = session.journal.step > 0
         self._is_reduced: bool | None = session.manifest.reduced if resumed else None
-        self._knows_axis = self._checked_width = resumed
+        self._knows_axis = self._knows_form = self._checked_width = resumed
         self._has_recurrence = any(isinstance(module, torch.nn.RNNBase) for module in self._flat.modules)
 
     def find_axis(self, batch: Batch, found: Found) -> None:
@@ -47,11 +47,9 @@ class LossCalls:
         size = len(found.origin.ids) if found.origin else 0
         if self._knows_axis or size < 2:
             return
-        time_first = is_time_first(batch, size)
-        if time_first is None:
-            loss = self._session.setup.loss
-            time_first = probe_time_first(self._flat, loss, batch, size, was_collated=found.batch_first)
-        self._session.manifest.time_first = time_first
+        self._session.manifest.time_first = probe_time_first(
+            self._flat, self._session.setup.loss, batch, size, was_collated=found.batch_first
+        )
         self._knows_axis = True
 
     def call(self, batch: Batch, *, is_penalty: bool) -> Called:
@@ -104,15 +102,32 @@ class LossCalls:
         return losses
 
     def _split(self, called: Called, total: Tensor, size: int) -> tuple[Tensor, Weigh]:
+        if called.traced is None and total.requires_grad and not self._knows_form:
+            self._note_form(self._traced_on_a_twin(called.batch))
         if called.traced is None or not total.requires_grad:
             return total.expand(size), lambda weight: ((weight / size).repeat(size), weight.clone())
+        self._note_form(called.traced)
         with torch.no_grad():
-            split: Split = called.traced.split(size, time_first=self._session.manifest.time_first, penalties=True)
+            split = called.traced.split(size, time_first=self._session.manifest.time_first)
 
         def weigh(weight: Tensor) -> tuple[Tensor, Tensor | None]:
             return split.weights(weight), None if split.rounds_alike(weight) else weight.clone()
 
         return split.losses, weigh
+
+    def _note_form(self, traced: Traced) -> None:
+        manifest = self._session.manifest
+        manifest.penalised |= bool(traced.expression.penalties)
+        manifest.nonlinear |= not traced.expression.is_linear
+        self._knows_form = True
+
+    def _traced_on_a_twin(self, batch: Batch) -> Traced:
+        """Compiled code hides its operations."""
+        twin = copy_model(self._flat.model, share=self._flat.tensors)
+        with randomness.undisturbed(self._flat.device), torch.compiler.set_stance("force_eager"):
+            for shared, own in zip(twin.parameters(), self._flat.tensors, strict=True):
+                shared.requires_grad = own.requires_grad
+            return trace(self._session.setup.loss, twin, copy_batch(batch))
 
 
 def _mixing(found: Found) -> dict[str, Any]:

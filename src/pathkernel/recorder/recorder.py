@@ -28,6 +28,7 @@ from pathkernel.recorder.ids import Found, Sources
 from pathkernel.recorder.journal import NotFiniteError, Reached, Slot
 from pathkernel.recorder.passes import Called, LossCalls, Weigh
 from pathkernel.recorder.session import Session, Setup
+from pathkernel.recorder.transforms import ConfusedIdsError
 from pathkernel.replay import backends
 from pathkernel.replay.mixed_precision import accelerate_autocast
 from pathkernel.replay.optimizers import is_stock, unwrap_optimizer
@@ -376,7 +377,8 @@ class Recorder:
         if self._session.on_trial and not isinstance(error, OSError):
             self._stop(flush=False, undo=True)
             return False
-        self._stop(flush=isinstance(error, PathKernelError))
+        is_wrong = isinstance(error, ConfusedIdsError)
+        self._stop(flush=isinstance(error, PathKernelError) and not is_wrong, undo=is_wrong)
         message = f"Recording stopped at step {self._journal.step}, and training goes on. {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=4)
         return True

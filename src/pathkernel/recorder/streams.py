@@ -139,7 +139,8 @@ def _is_in_order(dataset: Any, rows: dict[int, set[int]]) -> bool | None:
         return None
     found = {index: rows.get(_key(values)) for index, values in zip(indices, widest, strict=True)}
     verdicts = [index in positions for index, positions in found.items() if positions]
-    return all(verdicts) if verdicts else None
+    is_there = len(widest[0]) > 1 and 2 * len(verdicts) > len(indices)  # single numbers are found by chance
+    return all(verdicts) if is_there else None
 
 
 def _datasets_of_length(lengths: range) -> list[Any]:

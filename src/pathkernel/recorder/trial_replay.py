@@ -285,7 +285,8 @@ class _Step(Observer):
             size = len(forward.losses)
             sources = [column.values for column in columns_of(forward.batch(), size)]
             mixing = find_mixing(sources, inputs, columns_of(inputs, size))
-            self.mixes |= mixing is not None and mixing.shares is not None and max(mixing.shares) > 0.001
+            shares = (mixing and mixing.shares) or ()
+            self.mixes |= any(0.001 < share < 0.999 for share in shares)  # rows that are only reordered have 0 or 1
 
     def check_rules(self, start: State, eps: float) -> None:
         after = self._unedited or {name: self._replica.flat.parameters[name] for name in self._predicted}

@@ -32,6 +32,8 @@ class WeightChanges:
         self._bounds: dict[int, Bounds] = {}
         self._blends: dict[int, Blend] = {}
         self._checked: list[int] = []
+        self._owned = set(owned)
+        self._unbounded: set[int] = set()  # parameters that have been seen beyond the bound of others
         self.set_owned(owned)
         self.copies = {index: flat.tensors[index].detach().clone() for index in self._checked}
         self.accept(self._floating)
@@ -90,8 +92,23 @@ class WeightChanges:
         if not (clamps or blends or values) or (values and not may_overwrite):
             return None
         self._bounds = {self._flat.names.index(name): bounds for name, bounds in clamps.items()}
+        clamps = self._with_implied(clamps, untouched=blends.keys() | values.keys())
         self._accept_edit(changed)
         return Edit(clamps, blends, values, math.hypot(*self.norms.values()))
+
+    def _with_implied(self, clamps: dict[str, Bounds], untouched: Collection[str]) -> dict[str, Bounds]:
+        """Loops clamp many parameters to ±b, and only some reach it. All that have stayed within it are taken to be."""
+        limits = {abs(bound) for bounds in clamps.values() for bound in bounds if bound is not None}
+        if len(limits) != 1:
+            return clamps
+        limit, implied = limits.pop(), dict(clamps)
+        for index in sorted(self._owned - self._unbounded):
+            name, tensor = self._flat.names[index], self._flat.tensors[index]
+            if name not in untouched and float(tensor.detach().abs().max()) <= limit and limit:
+                implied[name] = -limit, limit
+            else:
+                self._unbounded.add(index)
+        return implied
 
     def _accept_edit(self, changed: list[int]) -> None:
         self.has_edits = True

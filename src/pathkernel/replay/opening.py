@@ -12,13 +12,10 @@ from pathkernel.core.errors import PathKernelError, ReplayError
 from pathkernel.core.losses import Loss, Regularizer
 from pathkernel.core.models import FlatModel, copy_model, unwrap
 from pathkernel.replay.checks import check_same_model
-from pathkernel.replay.drift import distance
-from pathkernel.replay.matching import NormGaps
+from pathkernel.replay.held import place_of
 from pathkernel.replay.optimizers import classes_of
 from pathkernel.replay.replica import Replica
 from pathkernel.store.recording import Recording
-
-_SAME_NORM = 1e-5  # norms round differently on another device
 
 
 def open_replica(
@@ -36,9 +33,11 @@ def open_replica(
 
     Without ``steps``, the run ends at the step that the model's weights are from, if they are from one.
     """
-    held = FlatModel(unwrap(model))
     folder = Path(path).expanduser().absolute()
+    held = FlatModel(unwrap(model))
     recording = Recording(folder, device=held.device, data=data, steps=steps)
+    if recording.has_average:
+        held = _inside_wrapper(held, recording.names)
     check_same_model(recording.manifest.model, held)
     device = _device_for(recording, held.device)
     if device != held.device:
@@ -52,10 +51,10 @@ def open_replica(
         replica.flat.set_parameters(recording.checkpoint(0).parameters)
         replica.seek(0)
         replica.advance(min(1, recording.steps))
-        replica.deploys_average = _holds_the_average(replica, held) if ema is None else ema
-        earlier = None if steps is not None or replica.deploys_average else _earlier_step(replica, held)
-    if earlier is not None:
-        replica.recording = Recording(folder, device=device, data=data, steps=earlier)
+        place = place_of(replica, held) if steps is None or (ema is None and recording.has_average) else None
+    replica.deploys_average = (place is not None and place.is_average) if ema is None else ema
+    if steps is None and place is not None and place.step < recording.steps:
+        replica.recording = Recording(folder, device=device, data=data, steps=place.step)
     elif not recording.complete:
         message = f"Recording did not end cleanly, so {path} holds only the first {recording.steps} steps."
         warnings.warn(message, RuntimeWarning, stacklevel=3)
@@ -78,39 +77,9 @@ def _device_for(recording: Recording, given: torch.device) -> torch.device:
     return torch.empty(0, device=recorded).device
 
 
-def _holds_the_average(replica: Replica, held: FlatModel) -> bool:
-    """Whether the weights of ``held`` are the moving average at the end of the run."""
-    if not replica.recording.has_average or any(weight.is_meta for weight in held.tensors):
-        return False
-    replica.seek(replica.recording.steps)
-    weights = {name: held.parameters[name] for name in replica.recording.trained if name in replica.average}
-    return distance(weights, replica.average) < 0.1 * distance(weights, replica.flat.parameters)
-
-
-def _earlier_step(replica: Replica, held: FlatModel) -> int | None:
-    """The step before the last that the weights of ``held`` are from, as after restoring the best ones."""
-    recording = replica.recording
-    weights = {name: held.parameters[name] for name in recording.trained}
-    if not recording.steps or any(weight.is_meta for weight in weights.values()):
-        return None
-    gaps = NormGaps(recording, held)
-    if gaps.after(recording.steps) == 0 and _same_as_last(recording, weights):
-        return None
-    from_start = distance(weights, recording.checkpoint(0).parameters)
-    candidates = gaps.nearest(_SAME_NORM) if from_start else []
-    if not candidates:
-        return None
-    found = {}
-    for step in [recording.steps, *candidates]:
-        replica.seek(step)
-        found[step] = distance(weights, replica.flat.parameters)
-        if not found[step]:
-            break
-    step = min(found, key=found.__getitem__)
-    is_close = found[step] <= max(1e-3, 10 * replica.drift.worst) * from_start
-    return step if is_close and step < recording.steps else None
-
-
-def _same_as_last(recording: Recording, weights: dict[str, torch.Tensor]) -> bool:
-    last = recording.checkpoint_if_kept(recording.steps)
-    return last is not None and distance(weights, last.parameters) == 0
+def _inside_wrapper(held: FlatModel, names: list[str]) -> FlatModel:
+    """AveragedModel and its like hold the model as a submodule."""
+    for module in held.modules:
+        if [name for name, _ in module.named_parameters()] == names:
+            return FlatModel(module)
+    return held

@@ -17,7 +17,7 @@ from pathkernel.core.errors import PathKernelError, ReplayError
 from pathkernel.core.ids import Id
 from pathkernel.core.losses import Loss, Regularizer, losses_of, per_example, unsqueezed
 from pathkernel.core.models import FlatModel, Mode, State, clone, copy_model, stacked_norms
-from pathkernel.core.reductions import Split, call_and_split, unreduced, with_losses
+from pathkernel.core.reductions import Split, trace, unreduced, with_losses
 from pathkernel.optimizers import SPARSE_ROWS, Filter, Rule, Settings, find_rule, rule_for
 from pathkernel.replay import backends
 from pathkernel.replay.deferred import DeferredReads
@@ -329,14 +329,18 @@ class Replica:
         randomness.restore(event.random, self.device)
         dtype = DTYPES.get(event.mode.autocast or "")
         with torch.autocast(self.device.type, dtype, dtype is not None, event.mode.autocast_cache):
+            if event.is_penalty_in_loss:
+                return trace(self._given_loss, self.model, batch).penalty(), None
             if event.ids is None:
                 if self.regularizer is None:
                     raise PathKernelError("This run was trained with a regulariser. Give it to load as `regularizer=`.")
                 return self.regularizer(self.model), None
             if not manifest.reduced:
                 return self._given_loss(self.model, batch), None
-            options = {"time_first": manifest.time_first, "penalties": True}
-            return call_and_split(self._given_loss, self.model, batch, len(event.ids), **options)
+            traced = trace(self._given_loss, self.model, batch)
+            if traced.root is None:
+                return traced.result, None
+            return traced.result, traced.split(len(event.ids), time_first=manifest.time_first)
 
     def _forward(self, event: Forward, check: bool) -> _Result:
         buffers = None if event.keeps_buffers else self.flat.copy_buffers()
@@ -356,7 +360,7 @@ class Replica:
         return "compiler" in self.recording.manifest.environment
 
     def _backward(self, event: Backward, results: list[_Result], observer: Observer, check: bool) -> None:
-        passes, as_trained = self._passes(event, results)
+        passes, as_trained = self._passes(event, results, check)
         frozen = set.intersection(*(set(each.forward.mode.frozen) for each in passes))
         self.flat.set_mode(replace(passes[-1].forward.mode, frozen=tuple(frozen)))
         parameters = [parameter for parameter in self.flat.tensors if parameter.requires_grad]
@@ -375,19 +379,23 @@ class Replica:
             else:  # a copy, since autograd may give one tensor to several parameters
                 parameter.grad = torch.empty_like(parameter).copy_(gradient)
 
-    def _passes(self, event: Backward, results: list[_Result]) -> tuple[list[Pass], list[Pass]]:
+    def _passes(self, event: Backward, results: list[_Result], check: bool) -> tuple[list[Pass], list[Pass]]:
         """Through each example's loss, and as the loop went: through the one number, where that rounds otherwise."""
         passes, as_trained = [], []
         reduced_weights = event.reduced_weights or [None] * len(results)
         for result, weights, reduced_weight in zip(results, event.weights, reduced_weights, strict=True):
             weights = to_device(weights, self.device)
-            if result.split is not None and self._was_compiled:
+            if reduced_weight is not None:
+                reduced_weight = to_device(reduced_weight, self.device)
+            if result.split is not None and reduced_weight is not None and not check:
+                weights = result.split.weights(reduced_weight)  # under class weights, other labels have another divisor
+            elif result.split is not None and self._was_compiled:
                 weights = result.split.weights(weights.sum())
             passes.append(Pass(result.forward, result.losses, weights))
-            if reduced_weight is None:
+            if reduced_weight is not None:
+                as_trained.append(Pass(result.forward, result.returned, reduced_weight))
+            elif not result.forward.is_penalty_in_loss:
                 as_trained.append(passes[-1])
-            else:
-                as_trained.append(Pass(result.forward, result.returned, to_device(reduced_weight, self.device)))
         return passes, as_trained
 
     def _update(self, event: Update, check: bool) -> None:

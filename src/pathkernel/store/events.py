@@ -1,7 +1,7 @@
 """What a training loop did, as a list of events for each step. Parameters are named by their index in the model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -30,6 +30,7 @@ class Forward:
     attributes: dict[str, Any]  # numbers on modules that differ from the start, such as a scheduled dropout rate
     keeps_buffers: bool = True  # false for other ranks than the first, whose buffers are overwritten
     mixture: Mixture | None = None
+    is_penalty_in_loss: bool = False  # for a regulariser: whether it is the loss's terms that hold no example
     unmixed: Callable[[], Any] | None = None  # reads the batch as it would be without mixing, if it has new examples
 
 
@@ -106,3 +107,41 @@ KINDS: dict[str, type] = {kind.__name__: kind for kind in Event.__args__}
 
 def example_passes(step: Step) -> list[Forward]:
     return [event for event in step if isinstance(event, Forward) and event.ids is not None]
+
+
+def with_penalties_apart(step: Step) -> Step:
+    """Gives the terms without examples in a reduced loss a pass of their own, as the regulariser has."""
+    penalised = set()
+    for event in step:
+        if isinstance(event, Backward) and event.reduced_weights is not None:
+            pairs = zip(event.forwards, event.reduced_weights, strict=True)
+            penalised |= {number for number, weight in pairs if weight is not None}
+    events: Step = []
+    numbers: list[int] = []  # the new number of each forward pass
+    for event in step:
+        if isinstance(event, Forward):
+            has_penalty = len(numbers) in penalised
+            if has_penalty:  # it comes first, to find the buffers as the loss did
+                zero = event.losses.new_zeros(())
+                events.append(
+                    replace(event, ids=None, losses=zero, mixture=None, keeps_buffers=False, is_penalty_in_loss=True)
+                )
+            numbers.append((numbers[-1] + 1 if numbers else 0) + has_penalty)
+        events.append(_with_penalties(event, numbers) if isinstance(event, Backward) else event)
+    return events
+
+
+def _with_penalties(event: Backward, numbers: list[int]) -> Backward:
+    forwards, weights = [numbers[number] for number in event.forwards], list(event.weights)
+    if event.reduced_weights is None:
+        return Backward(forwards, weights)
+    added = [
+        (number - 1, weight)
+        for number, weight in zip(forwards, event.reduced_weights, strict=True)
+        if weight is not None
+    ]
+    return Backward(
+        [*(number for number, _ in added), *forwards],
+        [*(weight for _, weight in added), *weights],
+        [*(None for _ in added), *event.reduced_weights],
+    )

@@ -61,6 +61,8 @@ class Manifest:
     dataset_size: int | None = None  # where the ids are positions in one dataset
     time_first: bool = False  # whether the batches have their examples on the second axis
     reduced: bool = False  # whether the loss returns one number
+    penalised: bool = False  # whether that has terms without examples
+    nonlinear: bool = False  # whether it is no weighted sum of its terms
     unknown_partners: bool = False  # whether examples were mixed, and it is unknown with which
     mixed_views: bool = False  # whether some first views could not be unmixed
     unknown_edits: bool = False  # whether weights were overwritten in a way that cannot be repeated on others

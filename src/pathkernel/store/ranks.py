@@ -22,7 +22,8 @@ def merge(steps: list[Step]) -> Step:
             continue
         for rank in reversed(range(len(steps))):
             backward = backwards[rank].pop(0)
-            merged += [replace(forwards[rank][number], keeps_buffers=rank == 0) for number in backward.forwards]
+            passes = [forwards[rank][number] for number in backward.forwards]
+            merged += [replace(forward, keeps_buffers=False) for forward in passes] if rank else passes
             merged.append(_averaged(backward, count, len(steps)))
             count += len(backward.forwards)
     return merged

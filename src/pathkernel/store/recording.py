@@ -17,7 +17,7 @@ from pathkernel.core.examples import ExampleSource
 from pathkernel.core.ids import Id
 from pathkernel.core.layout import rows_of
 from pathkernel.core.models import State
-from pathkernel.store.events import Forward, Step
+from pathkernel.store.events import Forward, Step, with_penalties_apart
 from pathkernel.store.folder import Folder
 from pathkernel.store.log import Log
 from pathkernel.store.manifest import ListedFile
@@ -169,6 +169,12 @@ class Recording(ExampleSource):
                 "This run mixed its examples with unknown partners, so a dropped example would go on training through "
                 f"them. {_MIX_PLAINLY}"
             )
+        if self.manifest.nonlinear:
+            raise PathKernelError(
+                "This run's loss is no weighted sum of its examples' losses, as a root or a ratio of sums is not, so "
+                "it is unknown what it would be without one of them. Return one loss for each example, and reduce "
+                "them in the loop."
+            )
         if self.manifest.unknown_edits:
             raise PathKernelError(
                 "This run's loop rewrote weights between steps, and only their new values are known, so it cannot be "
@@ -179,6 +185,8 @@ class Recording(ExampleSource):
     def step(self, index: int) -> Step:
         """The events that lead from the model after ``index`` steps to the next."""
         steps = [log.step(index) for log in self._logs]
+        if any(each.penalised for each in self._manifests):
+            steps = list(map(with_penalties_apart, steps))
         return steps[0] if len(steps) == 1 else merge(steps)
 
     def forwards(self, index: int) -> list[Forward]:
