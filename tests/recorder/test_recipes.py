@@ -19,7 +19,7 @@ DIFFS = {
     for diff in re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL)
     if (found := re.search(r'pk\.record\("runs/(\w+)"', diff))
 }
-NOT_ROW_BY_ROW = {"vae", "gan", "lstm"}  # they draw noise, or are time-first
+DRAW_NOISE = {"vae", "gan"}
 WITH_LABELS = {"classifier", "timm", "graph", "accelerate", "recommender"}
 
 pytestmark = pytest.mark.filterwarnings(
@@ -67,8 +67,10 @@ def test_a_recipe_changes_five_lines_at_most_and_no_weight_and_answers(name):
     why = run.explain(queries)
     assert (why.drift, why.contributions.shape) == (0, (2, len(run.ids)))
     assert_adds_up(why, 0.01 if name in ("gpt", "accelerate") else 1e-4)
-    similar = run.index().similar(queries) if name in NOT_ROW_BY_ROW else run.similar(queries, steps=2)
-    for answer in (run.effects(queries, curvature="exact"), similar):
+    answers = [run.effects(queries, curvature="exact")]
+    if name != "lstm":  # similarity needs the examples on the first axis
+        answers.append(run.index().similar(queries) if name in DRAW_NOISE else run.similar(queries, steps=2))
+    for answer in answers:
         assert answer.values.isfinite().all()
         assert answer.values.any()
     without = run.retrain(drop=run.ids[:1]).state_dict()

@@ -31,7 +31,7 @@ def probe_time_first(flat: FlatModel, loss: Loss, batch: Batch, size: int, *, wa
             f"The first batch has {size} examples of {size} tokens, and the loss treats both axes alike, so it is "
             "unknown which one holds the examples. Return one loss for each example, or use another batch size."
         )
-    if not by_rows and found and _is_shuffled(*next(iter(found.values()))):
+    if not by_rows and found and _is_shuffled(*next(iter(found.values())), size):
         raise RecordingError(
             "The loss reorders the examples, so its losses are not in the order of the batch's rows. Put them back in "
             "that order, as with losses[order.argsort()]."
@@ -68,9 +68,9 @@ def _follows(before: Tensor, after: Tensor, order: list[int], axis: int) -> bool
     return _is_close(after, expected, (expected - before).norm())
 
 
-def _is_shuffled(before: Tensor, after: Tensor) -> bool:
+def _is_shuffled(before: Tensor, after: Tensor, size: int) -> bool:
     """Whether the same losses came back, although they did not follow their rows."""
-    if before.ndim not in (1, 2) or len(before) < 3:
+    if before.ndim not in (1, 2) or len(before) != size or size < 3:
         return False
     one, other = (each.reshape(len(each), -1).sum(1) for each in (before, after))
     spread = (one - one.roll(-1)).norm()

@@ -181,6 +181,12 @@ class Journal:
         self.updated.add(event.optimizer)
         self.kept_gradients = {}
 
+    def after_skipped_update(self) -> None:
+        """A fused optimizer that GradScaler has told to skip still writes to the gradients and to its counters."""
+        self.accept_gradients()
+        for state in self._states:
+            state.accept()
+
     def edit(self, *, may_overwrite: bool, thorough: bool = False) -> Edit | None:
         """What the loop has done to the weights since the last update."""
         changed = self.weights.changed(thorough=thorough)

@@ -360,7 +360,7 @@ class Recorder:
             return
         update = self._update
         if update is None:
-            self._journal.accept_gradients()
+            self._journal.after_skipped_update()
             return
         with self._guard:
             if update.random is not None:
