@@ -2,10 +2,12 @@
 
 Invented people each have four facts, so every fact has rivals with the same name and rivals with the same answer.
 Lines of Tiny Shakespeare fill the data up. To suit one core, only the last block's four matrices are trained, and the
-vocabulary is cut to the tokens that occur. The model and each method's scores are kept in the cache folder.
+vocabulary is cut to the tokens that occur. The frozen blocks run once, and every method is given the last block with
+their results, which leaves all gradients as they are. The cache folder keeps each stage.
 """
 
 import argparse
+import copy
 import math
 import random
 import re
@@ -86,16 +88,6 @@ class Corpus:
         ids, start = [self._numbers[token] for token in ids], len(self.tokenizer(prompt).input_ids) if answer else 0
         return {"input_ids": ids, "labels": [-100] * start + ids[start:]}
 
-    def questions(self, facts, reworded):
-        return collate([self.row(*self.query(fact, reworded)) for fact in facts], 0)
-
-    def batches(self):
-        """Batches of like length, in a random order, and the sentence in each of their rows."""
-        order = sorted(range(len(self.rows)), key=lambda number: len(self.rows[number]["input_ids"]))
-        groups = [order[start : start + 32] for start in range(0, len(order), 32)]
-        random.Random(0).shuffle(groups)
-        return [collate([self.rows[number] for number in group], 0) for group in groups], list(chain(*groups))
-
 
 def pretrained(corpus):
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_cache=False)
@@ -106,41 +98,53 @@ def pretrained(corpus):
     return model.eval()
 
 
-def fine_tune(model, corpus):
-    """The frozen blocks give the same for a sentence each time, so they run once."""
-    blocks, last = model.transformer.h, model.transformer.h[-1]
-    inputs = {}
-    batches, order = corpus.batches()
-    found = []
-    with torch.no_grad(), last.register_forward_pre_hook(lambda _, arguments: found.extend(arguments[0])):
-        for batch in batches:
-            model.transformer(batch["input_ids"])
-    for number, hidden in zip(order, found, strict=True):
-        length = len(corpus.rows[number]["input_ids"])
-        inputs[number] = hidden[:length] - model.transformer.wpe.weight[:length]  # the model adds those again
-    schedule = [*range(len(corpus.rows)), *list(range(len(corpus.facts))) * (REPEATS - 1)]
-    random.Random(0).shuffle(schedule)
-    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-3, fused=True)
-    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, math.ceil(len(schedule) / 32))
-    model.transformer.h = torch.nn.ModuleList([last])
-    for start in range(0, len(schedule), 32):
-        chosen = schedule[start : start + 32]
-        hidden = torch.nn.utils.rnn.pad_sequence([inputs[number] for number in chosen], batch_first=True)
-        labels = collate([corpus.rows[number] for number in chosen], 0)["labels"]
-        optimizer.zero_grad()
-        model(inputs_embeds=hidden, labels=labels).loss.backward()
-        optimizer.step()
-        decay.step()
-    model.transformer.h = blocks
+def by_length(rows):
+    """Groups of the numbers of rows of like length, in a random order."""
+    order = sorted(range(len(rows)), key=lambda number: len(rows[number]["labels"]))
+    groups = [order[start : start + 32] for start in range(0, len(order), 32)]
+    random.Random(0).shuffle(groups)
+    return groups
 
 
 @torch.no_grad()
-def known(model, corpus, reworded):
-    """Up to FACTS facts whose answer is the model's likeliest continuation, and how many there are of those."""
-    batch = corpus.questions(range(len(corpus.facts)), reworded)
+def through_frozen_blocks(model, rows):
+    """The rows with the last block's inputs in place of their tokens."""
+    body, found, groups = model.transformer, [], by_length(rows)
+    with body.h[-1].register_forward_pre_hook(lambda _, arguments: found.extend(arguments[0])):
+        for group in groups:
+            body(collate([rows[number] for number in group], 0)["input_ids"])
+    results = {}
+    for number, hidden in zip(chain(*groups), found, strict=True):
+        labels = rows[number]["labels"]
+        positions = body.wpe.weight[: len(labels)]  # which the model adds again
+        results[number] = {"inputs_embeds": hidden[: len(labels)] - positions, "labels": labels}
+    return [results[number] for number in range(len(rows))]
+
+
+def batch_of(rows, numbers):
+    return collate([rows[number] for number in numbers], 0)
+
+
+def fine_tuned(model, rows, facts):
+    model = copy.deepcopy(model)
+    schedule = [*range(len(rows)), *list(range(facts)) * (REPEATS - 1)]
+    random.Random(0).shuffle(schedule)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-3, fused=True)
+    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, math.ceil(len(schedule) / 32))
+    for start in range(0, len(schedule), 32):
+        optimizer.zero_grad()
+        model(**batch_of(rows, schedule[start : start + 32])).loss.backward()
+        optimizer.step()
+        decay.step()
+    return model.state_dict()
+
+
+@torch.no_grad()
+def known(model, questions):
+    """The facts whose answer is the model's likeliest continuation."""
+    batch = collate(questions, 0)
     guesses, labels = loss(model, batch)[1].argmax(2)[:, :-1], batch["labels"][:, 1:]
-    found = ((guesses == labels) | (labels == -100)).all(1).nonzero()[:, 0].tolist()
-    return sorted(random.Random(0).sample(found, min(FACTS, len(found)))), len(found)
+    return ((guesses == labels) | (labels == -100)).all(1).nonzero()[:, 0].tolist()
 
 
 def bm25(texts, queries, k1=1.2, b=0.75):
@@ -156,26 +160,33 @@ def bm25(texts, queries, k1=1.2, b=0.75):
     return scores
 
 
-def by_index(model, corpus, questions, cache):
-    batches, order = corpus.batches()
-    index = pk.build_index(cache / "index", model, loss, batches, base=pretrained(corpus))
-    columns = torch.tensor(order).argsort()
-    yield "`index.similar`", [index.similar(batch).values[:, columns] for batch in questions]
-    yield "`index.effects`", [index.effects(batch).values[:, columns] for batch in questions]
+def by_index(model, base, batches, questions, folder):
+    index = pk.build_index(folder / "index", model, loss, batches, base=base)
+    return {
+        "`index.similar`": [index.similar(batch).values for batch in questions],
+        "`index.effects`": [index.effects(batch).values for batch in questions],
+    }
 
 
-def by_bergson(model, corpus, questions, cache):
+def by_bergson(model, batches, questions):
     from benchmarks.peers.trackstar import DAMPINGS, SketchIndex
 
     def losses(model, batch):
         return loss(model, batch)[0]
 
-    batches, order = corpus.batches()
     modules = {name.removesuffix(".weight") for name, each in model.named_parameters() if each.requires_grad}
-    peer, columns = SketchIndex(model, losses, batches, modules), torch.tensor(order).argsort()
+    peer = SketchIndex(copy.deepcopy(model).requires_grad_(), losses, batches, modules)
     sketches = [peer.sketch(losses, batch) for batch in questions]
-    for damping in (0.001, 0.01, *DAMPINGS):
-        yield f"bergson's index, damping {damping:g}", [peer.cosines(each, damping)[:, columns] for each in sketches]
+    return {
+        f"bergson's index, damping {damping:g}": [peer.cosines(each, damping) for each in sketches]
+        for damping in (0.001, 0.01, *DAMPINGS[:2])
+    }
+
+
+def cached(file, make):
+    if not file.exists():
+        torch.save(make(), file)
+    return torch.load(file)
 
 
 def main():
@@ -193,26 +204,35 @@ def main():
     corpus = Corpus(options.data, options.sentences, options.people, options.seed)
     cache = options.cache / f"facts-{options.sentences}-{options.people}-{options.seed}"
     cache.mkdir(parents=True, exist_ok=True)
-    model = pretrained(corpus)
-    if not (cache / "block.pt").exists():
-        fine_tune(model, corpus)
-        torch.save(model.transformer.h[-1].state_dict(), cache / "block.pt")
-    model.transformer.h[-1].load_state_dict(torch.load(cache / "block.pt"))
-    wordings = [(*known(model, corpus, reworded), reworded) for reworded in (False, True)]
-    wordings = [wording for wording in wordings if wording[0]]
-    questions = [corpus.questions(facts, reworded) for facts, _, reworded in wordings]
-    typed = [[" ".join(corpus.query(fact, reworded)) for fact in facts] for facts, _, reworded in wordings]
-    scores = {"BM25": [bm25(corpus.texts, each) for each in typed]}
-    for method in options.methods:
-        if not (cache / f"{method}.pt").exists():
-            find = by_index if method == "index" else by_bergson
-            torch.save(dict(find(model, corpus, questions, cache)), cache / f"{method}.pt")
-        scores |= torch.load(cache / f"{method}.pt")
-    names = [f"{'In other words' if reworded else 'As stated'} ({count} known)" for _, count, reworded in wordings]
-    print("| Ranked first |", " | ".join(names), "|\n|---|" + "---|" * len(names))
+    base, facts = pretrained(corpus), range(len(corpus.facts))
+    texts = [[corpus.query(fact, reworded) for fact in facts] for reworded in (False, True)]
+    tokenised = [corpus.rows, *([corpus.row(*query) for query in queries] for queries in texts)]
+    rows, *wordings = cached(cache / "inputs.pt", lambda: [through_frozen_blocks(base, each) for each in tokenised])
+    base.transformer.h = base.transformer.h[-1:]
+    model = copy.deepcopy(base)
+    model.load_state_dict(cached(cache / "model.pt", lambda: fine_tuned(base, rows, len(facts))))
+
+    learned = [known(model, questions) for questions in wordings]
+    chosen = [sorted(random.Random(0).sample(each, min(FACTS, len(each)))) for each in learned]
+    questions = list(map(batch_of, wordings, chosen))
+    groups = by_length(rows)
+    batches, order = [batch_of(rows, group) for group in groups], list(chain(*groups))
+    typed = [[" ".join(queries[fact]) for fact in each] for queries, each in zip(texts, chosen, strict=True)]
+    scores = {"BM25": [bm25([corpus.texts[number] for number in order], each) for each in typed]}
+    if "index" in options.methods:
+        scores |= cached(cache / "index.pt", lambda: by_index(model, base, batches, questions, cache))
+    if "bergson" in options.methods:
+        scores |= cached(cache / "bergson.pt", lambda: by_bergson(model, batches, questions))
+
+    print(
+        f"Of {len(facts)} facts, the model knows {len(learned[0])} as stated, and {len(learned[1])} in other words.\n"
+    )
+    print("| Ranked first | As stated | In other words |\n|---|---|---|")
     for name, matrices in scores.items():
-        pairs = zip(matrices, wordings, strict=True)
-        cells = [f"{int((each.argmax(1) == torch.tensor(facts)).sum())} of {len(facts)}" for each, (facts, *_) in pairs]
+        cells = []
+        for matrix, wanted in zip(matrices, chosen, strict=True):
+            firsts = torch.tensor(order)[matrix.argmax(1)]
+            cells.append(f"{int((firsts == torch.tensor(wanted)).sum())} of {len(wanted)}")
         print(f"| {name} |", " | ".join(cells), "|")
 
 
