@@ -56,7 +56,7 @@ def with_relu(model):
 
 
 def smoothed(model, batch):
-    return nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none", label_smoothing=0.2)
+    return nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none", label_smoothing=0.01)
 
 
 OTHERS = {

@@ -218,6 +218,7 @@ FORMS = {
     "sorted": lambda dataset: DataLoader(dataset, 32, shuffle=True, collate_fn=by_first_pixels),
     "workers": lambda dataset: DataLoader(dataset, 50, num_workers=1),
     "list": lambda dataset: list(DataLoader(dataset, 30)),
+    "examples": list,
     "stream": lambda dataset: iter(DataLoader(dataset, 30)),
 }
 
@@ -229,6 +230,28 @@ def test_ids_are_positions_in_the_data_whatever_its_form(job, form, tmp_path):
     assert index.ids == list(range(200))
     assert index.similar(job.data).values.argmax(1).tolist() == index.ids
     assert all(index.example(id_)[0][0].equal(job.data[0][id_]) for id_ in (0, 77, 199))
+
+
+def test_queries_keep_their_numbers_whatever_their_form(job, index):
+    dataset = TensorDataset(*rows(job.data, slice(10)))
+    for queries in (DataLoader(dataset, 5, collate_fn=by_first_pixels), list(dataset)):
+        assert index.similar(queries).values.argmax(1).tolist() == list(range(10))
+        assert relative_error(index.effects(queries).values, index.effects(dataset).values) < 1e-4
+    assert index.similar(dataset[4]).values.argmax(1).tolist() == [4]
+
+
+def test_a_contrastive_loss_has_effects_but_no_gradient_of_one_example(tmp_path):
+    def contrast(model, batch):
+        return F.cross_entropy(model(batch[0]) @ model(batch[1]).T, torch.arange(len(batch[0])), reduction="none")
+
+    data = torch.randn(2, 12, 3).unbind()
+    pk.build_index(tmp_path, model := nn.Linear(3, 4), contrast, DataLoader(TensorDataset(*data), 6))
+    index = pk.load_index(tmp_path, model, contrast)
+    assert index.effects(data).values.all()
+    with pytest.raises(pk.PathKernelError, match="no gradient of its own"):
+        index.similar(data)
+    with pytest.raises(pk.PathKernelError, match="one alone"):
+        index.effects(rows(data, [0]))
 
 
 def test_a_sampler_that_lists_a_part_of_the_dataset_is_followed(job, tmp_path):

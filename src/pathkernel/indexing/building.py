@@ -133,7 +133,8 @@ class Build:
             data=survey.digest,
             path=recipe.digest,
             probe=identity.probe_losses(self._path, self._loss, probe),
-            probe_device=self._path.device.type if self._loss.samples else None,
+            probe_device=self._path.device.type,
+            loss_samples=self._loss.samples,
             examples=examples,
             rows=rows,
             shards=[*range(0, batches, max(1, per_shard * batches // examples)), batches],
@@ -185,7 +186,7 @@ class Build:
             return "another model"
         if (found.data, found.shards) != (planned.data, planned.shards):
             return "other data, or of data that has changed since"
-        if not identity.is_same_loss(found, planned.probe, self._path.device):
+        if not identity.is_same_loss(found, planned.probe, self._path):
             return "another loss"
         return "this model with other checkpoints or another base" if found.path != planned.path else None
 

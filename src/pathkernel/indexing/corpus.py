@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from torch.utils.data import (
 )
 
 from pathkernel.core import randomness
-from pathkernel.core.batches import Batch, batch_size, fetch, is_column, one_example, take
+from pathkernel.core.batches import Batch, batch_size, fetch, is_column, leaf_length, leaves, one_example, take
 from pathkernel.core.data import Batches, Data, is_one_batch
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.examples import ExampleSource
@@ -94,6 +95,7 @@ def as_corpus(data: Data, count: Callable[[Batch], int | None], rows: int | None
         PathKernelError: There is no example.
     """
     corpus: Corpus
+    data = loader_of_examples(data, rows or ROWS)
     if isinstance(data, Corpus):
         corpus = data
     elif (
@@ -265,6 +267,18 @@ class _Spool(Sequence[Batch]):
     def _fetch(self, where: int, size: int) -> bytearray:
         self._file.seek(where)
         return bytearray(self._file.read(size))
+
+
+def loader_of_examples(data: Data, rows: int) -> Data:
+    """A loader, if ``data`` is one example such as ``(x, 3)``, or a list of them. Other data stays as it is."""
+    examples = data if isinstance(data, list) and holds_batches(data) else [data]
+    if not examples or not isinstance(examples[0], tuple | list | dict):
+        return data
+    lengths = [leaf_length(leaf) for leaf in leaves(examples[0]) if isinstance(leaf, Tensor | np.ndarray | Number)]
+    # A batch has its size in common to its inputs and its labels.
+    sized = [length for length in lengths if length is not None]
+    is_example = None in lengths and len(set(sized)) == len(sized) > 0
+    return DataLoader(examples, rows) if is_example else data  # type: ignore[arg-type]
 
 
 def holds_batches(data: Data) -> bool:

@@ -36,6 +36,7 @@ class _Traits:
     samples: bool = False
     takes_channels_last: bool = False
     bytes_per_element: float = 0.0  # of the graph, for each element of the batch
+    couples: bool = False  # each row is an example, but their values depend on each other
 
 
 class Evaluator:
@@ -76,6 +77,11 @@ class Evaluator:
     def splits(self) -> bool:
         """Whether the function has been seen to treat each row of a batch as an example of its own."""
         return (self._traits or self._single or _Traits()).splits
+
+    @property
+    def couples(self) -> bool:
+        """Whether it has been seen to compare the examples of a batch with each other, as a contrastive loss does."""
+        return (self._traits or _Traits()).couples
 
     def chunks(self, batch: Batch, count: int | None = None, *, repeat: bool = True) -> Iterator[Chunk]:
         """Cuts a batch of ``count`` examples. Without ``count``, the function's result says how many there are.
@@ -129,7 +135,7 @@ class Evaluator:
             found = f"the shape {tuple(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
             raise PathKernelError(
                 f"The {self.name} returned {found}. It must return a tensor with one row for each example: pass "
-                'reduction="none" to a loss of torch, and keep the examples on the first axis.'
+                'reduction="none" to a loss of torch, and give batches, with the examples on the first axis.'
             )
         if self.name == "output" and values.ndim > 1:
             raise PathKernelError(
@@ -172,14 +178,13 @@ class Evaluator:
             drew = randomness.drawn_from(before, self._path.device)
             # Some models draw numbers that they use only in training.
             samples = bool(drew) and not values.equal(self._call(sample))
-            splits = len(unsqueezed(values, count)) == count
-            if splits and count > 1:
-                splits = self._has_rows(sample, count) if samples else self._are_independent(sample, count)
+            has_rows = len(unsqueezed(values, count)) == count and (count == 1 or self._has_rows(sample, count))
+            splits = has_rows and (count == 1 or samples or self._are_independent(sample, count))
         except Exception:  # the whole batch is tried next, and raises what is really wrong
             return None
         trained = list(self._path.trained.values())
         faster = splits and not samples and gains_from_channels_last(self._call, sample, trained)
-        return _Traits(splits, samples, faster, graph / _elements(sample))
+        return _Traits(splits, samples, faster, graph / _elements(sample), couples=has_rows and not splits)
 
     def _has_rows(self, sample: Batch, count: int) -> bool:
         return len(self._call(take(sample, [0] * DRAWS, count))) == DRAWS

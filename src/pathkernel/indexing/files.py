@@ -39,7 +39,8 @@ class IndexManifest:
     data: str  # of the examples
     path: str  # of the checkpoints, or of the base
     probe: list[float]  # the losses of a few examples, by which the loss is known
-    probe_device: str | None  # where those were found, for a loss that samples
+    probe_device: str  # the kind on which those were found
+    loss_samples: bool
     examples: int
     rows: int  # in the largest batch
     shards: list[int]  # the number of each shard's first batch, and then the number of batches

@@ -1,5 +1,6 @@
 """How an index knows its model, its loss and its data."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -20,7 +21,8 @@ from pathkernel.indexing.stored import StoredCorpus
 from pathkernel.store.codec import raw
 
 _CHECKED_BATCHES = 256  # on loading; a build reads all
-_LOSS_TOLERANCE = 0.02  # devices differ by less, even in half precision
+# How far losses may differ by rounding. A GPU may round its products to half precision.
+_FINE, _COARSE = 1e-3, 2e-2
 
 
 def architecture(flat: FlatModel) -> dict[str, str]:
@@ -72,19 +74,22 @@ def probe_losses(path: ModelPath, loss: Evaluator, probe: Labelled | None) -> li
 
 
 def check_loss(manifest: IndexManifest, path: ModelPath, loss: Evaluator, probe: Labelled | None) -> None:
-    if not is_same_loss(manifest, probe_losses(path, loss, probe), path.device):
+    if not is_same_loss(manifest, probe_losses(path, loss, probe), path):
         raise PathKernelError(
             "The loss gives other values than the one that was indexed, or the model computes something else with the "
             "same weights. Give the same loss and model, or build a new index."
         )
 
 
-def is_same_loss(manifest: IndexManifest, losses: list[float], device: torch.device) -> bool:
-    if manifest.probe_device not in (None, device.type):  # another device draws other numbers
+def is_same_loss(manifest: IndexManifest, losses: list[float], path: ModelPath) -> bool:
+    devices = {manifest.probe_device, path.device.type}
+    if manifest.loss_samples and len(devices) > 1:  # another device draws other numbers
         return True
     if len(losses) != len(manifest.probe):
         return False
-    return bool(np.linalg.norm(np.subtract(losses, manifest.probe)) <= _LOSS_TOLERANCE * np.linalg.norm(manifest.probe))
+    is_precise = devices == {"cpu"} and all(each.element_size() >= 4 for each in path.trained.values())
+    tolerance = _FINE if is_precise else _COARSE
+    return math.dist(losses, manifest.probe) <= tolerance * math.hypot(*manifest.probe)
 
 
 @dataclass(frozen=True)
@@ -125,8 +130,8 @@ def check_data(stored: StoredCorpus, corpus: Corpus) -> None:
         by_ids = batch_digest((list(corpus.groups[number]), None))[0]
         if digests[number] not in (by_ids, batch_digest(labelled)[0]):
             raise PathKernelError(
-                "The data has changed since it was indexed: its examples, their order or their preprocessing differ. "
-                "Give the same data, or build a new index."
+                "The data has changed since it was indexed: its examples, their order, their preprocessing or the "
+                "loader's collate_fn differ. Give the same data, or build a new index."
             )
 
 

@@ -181,6 +181,11 @@ class Index:
         Returns:
             ``Similarity`` with ``values`` of shape ``(Q, N)``: 1 for a copy.
         """
+        if self._loss.couples:
+            raise PathKernelError(
+                "This loss compares the examples of a batch with each other, so an example has no gradient of its own "
+                "to be like. Ask for effects, with an `output` such as the pair's similarity."
+            )
         with self._path.working():
             if queries is None:
                 if output is not None:

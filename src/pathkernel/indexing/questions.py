@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from pathkernel.core.asking import check_ordered
-from pathkernel.core.batches import Batch, batch_size, copy_batch, to_device
+from pathkernel.core.batches import Batch, batch_size, copy_batch, fetch, to_device
 from pathkernel.core.data import Batches, Data, blocks
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.losses import log_likelihood
 from pathkernel.core.queries import Queries, check_finite
-from pathkernel.indexing.corpus import holds_batches
+from pathkernel.core.rows import collate_in_order
+from pathkernel.indexing.corpus import holds_batches, loader_of_examples
 from pathkernel.indexing.evaluator import Evaluator
 from pathkernel.indexing.identity import batch_digest
 from pathkernel.indexing.projection import Projector
@@ -32,14 +34,19 @@ class QueryStream:
     """
 
     def __init__(self, projector: Projector, function: Evaluator, queries: Data) -> None:
-        self._projector, self.function, self._queries = projector, function, queries
+        self._projector, self.function, self._queries = projector, function, loader_of_examples(queries, _BLOCK)
         self._kept: list[tuple[Any, int]] = []  # what the result holds of each block, with its number of queries
         self._again: Data = None  # the blocks, for evaluating other models
 
     def blocks(self) -> Iterator[Batch]:
         """The queries in order. Nothing is kept, so there may be any number."""
         check_ordered(self._queries)
-        return self._blocks(self._queries if isinstance(self._queries, Iterator) else self._batches())
+        queries = self._queries
+        if isinstance(queries, Iterator):
+            return self._blocks(queries)
+        if _may_reorder(queries):
+            return self._blocks(Batches(_InDatasetOrder(queries)))
+        return self._blocks(self._batches())
 
     def keep(self, block: Batch, count: int) -> None:
         """Notes a block for the result's reports."""
@@ -51,6 +58,11 @@ class QueryStream:
         for block in self.blocks():
             vectors = self.function.sign * self._projector.averaged(self.function, block)
             check_finite(vectors, first, "gradient")
+            if self.function.couples and len(vectors) == 1 and not vectors.any():
+                raise PathKernelError(
+                    "This output compares the queries of a batch with each other, so one alone has no gradient. Ask in "
+                    "a batch with its negatives, or give an `output` such as the pair's similarity."
+                )
             if keep:
                 self.keep(block, len(vectors))
             first += len(vectors)
@@ -101,3 +113,25 @@ class QueryStream:
                 yield batch
         if empty:
             raise PathKernelError("There is no query. Pass at least one, in the form that the loss takes.")
+
+
+def _may_reorder(queries: Data) -> bool:
+    if not isinstance(queries, DataLoader) or isinstance(queries.dataset, IterableDataset):
+        return False
+    return queries.batch_sampler is not None and queries.collate_fn is not default_collate
+
+
+class _InDatasetOrder:
+    """A loader's batches. Where its collate_fn sorts one, the queries come singly, so each keeps its number."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Batch]:
+        dataset, collate = self._loader.dataset, self._loader.collate_fn
+        for positions in self._loader.batch_sampler or ():
+            batch, order = collate_in_order(collate, fetch(dataset, positions))
+            if order == list(range(len(positions))):
+                yield batch
+            else:
+                yield from (collate(fetch(dataset, [position])) for position in positions)
