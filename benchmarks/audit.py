@@ -5,6 +5,7 @@ Needs cleanlab. The set `page` writes the report for all 50,000 CIFAR-10 images.
 
 import argparse
 import tempfile
+import time
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -120,8 +121,9 @@ def trial(job, true, seed):
     wrong = (job.data[1] != true).numpy()
     yield {"method": "drop nothing", "test accuracy %": accuracy(job.train(seed), job.test)}
     for name, method in METHODS.items():
+        start = time.process_time()
         rankings, flags = method(job, seed)
-        row = {"method": name, "flagged %": 100 * flags.mean()}
+        row = {"method": name, "flagged %": 100 * flags.mean(), "seconds": time.process_time() - start}
         row["test accuracy %"] = accuracy(job.subset(np.flatnonzero(~flags)).train(seed), job.test)
         if wrong.any():
             row |= quality(wrong, rankings, flags)

@@ -14,7 +14,6 @@ import torch
 from sklearn.metrics import average_precision_score, f1_score
 
 from benchmarks.label_sets import DEVELOPMENT, HELD_BACK, noises, spoiled
-from benchmarks.peers import cleanlab
 from pathkernel.sklearn.copies import Layout
 from pathkernel.sklearn.labels import judge_rows
 from pathkernel.tabular.features import Features
@@ -30,6 +29,8 @@ def audited(X, labels, seed=0):
 
 def trial(labelled, noise, seeds):
     """A row of the table, and each example's probability beside whether it is wrong."""
+    from benchmarks.peers import cleanlab
+
     labels = spoiled(labelled, noise)
     wrong = labels != labelled.true
     start = time.process_time()

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import audit, tables
+from benchmarks.labels import audited
 from benchmarks.speed.measure import Case, measure
 from benchmarks.speed.runs import PLAIN, training
 from benchmarks.speed.table import Beside, Row
@@ -50,8 +51,8 @@ def on_workload(name, options):
 
 
 def own_table_findings(job):
-    found = job.kind(calibrate=False).fit(job.X, job.y).audit()
-    return [found["score"].to_numpy()], found["flagged"].to_numpy()
+    found = audited(job.X, job.y)
+    return [found.log_odds], found.flagged
 
 
 def cleanlab_table_findings(job):
