@@ -320,6 +320,7 @@ def test_wrong_values_are_found_under_any_other_loss(tmp_path, name):
     assert f1_score(WRONG, audit.flagged) > 0.8
     if name == "singular at constant outputs":
         assert audit.suggested.isna().all()
+        assert "only rare or hard" in repr(audit)
     else:
         assert (audit.suggested - true.numpy()).abs().mean() < 0.3
 

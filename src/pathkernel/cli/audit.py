@@ -56,11 +56,12 @@ def audit(path: Path, out: Path, training: Training, style: Style, *, test: Path
 
         summary, show = found.summary, rows.viewer(features.kinds)
         headline = summary.headline(int(found.flagged.sum()))
-        probability = None if summary.cannot_judge else np.nan_to_num(found.probabilities)
+        scores = np.zeros(len(labels)) if summary.cannot_judge else found.log_odds
+        probability = None if summary.cannot_judge else found.probabilities
         evidence = found.evidence_among(rows.names)
         write_audit(
             draft / "report.html",
-            Doubts(rows.names, results["score"], found.flagged, labels, results["suggested"], evidence, probability),
+            Doubts(rows.names, scores, found.flagged, labels, results["suggested"], evidence, probability),
             show,
             id_name="row",
             title=f"Labels worth checking in {facts['source']}",

@@ -86,12 +86,13 @@ class Audit(Saveable, pd.DataFrame, saved_as="audit"):
 
         summary = self.summary.named([label_text(each.label, display.classes) for each in self.summary.classes])
         labels, suggested = (texts(table[name], display.classes) for name in ("label", "suggested"))
-        probability = None if summary.cannot_judge else table["probability"].fillna(0)
+        probability = None if summary.cannot_judge else table["probability"]
+        scores = table["score"] * (not summary.cannot_judge)
         ids, evidence = list(table.index), list(table["evidence"])
         examples = source.singly()
         return write_audit(
             path,
-            Doubts(ids, table["score"], table["flagged"], labels, suggested, evidence, probability),
+            Doubts(ids, scores, table["flagged"], labels, suggested, evidence, probability),
             lambda _: display.view(next(examples)[1]),
             finding=summary.headline(int(table["flagged"].sum())),
             findings=summary.findings(),

@@ -79,6 +79,11 @@ class LabelSummary:
     def headline(self, flagged: int) -> str:
         if self.expected is None or self.interval is None:
             return f"The audit cannot judge these labels, because {self.cannot_judge}. Nothing is flagged."
+        if self.accuracy is None and self.r2 is None:
+            return (
+                f"Flagged for losses far above the others': {flagged:,} of {count(self.examples, 'example')}. "
+                "They may be wrong, or only rare or hard, which losses cannot tell apart."
+            )
         low, high = self.interval
         unjudged = sum(each.examples for each in self.classes if not each.judged)
         labels = count(self.examples - unjudged, "judged label" if unjudged else "label")
