@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 import pathkernel as pk
-from benchmarks.workloads import fashion, mlp
+from benchmarks.workloads import cross_entropy, fashion, mlp
 
 HELD, VALIDATION, POOL = 1000, 1000, 20_000
 WRONG = 0.4
@@ -38,6 +38,7 @@ def main():
     with TemporaryDirectory() as folder:
         index = pk.build_index(Path(folder), model, job.loss, held)
         scores = {"`candidates`": index.candidates(pool, validation).values[0]}
+        scores["`candidates`, for the label's probability"] = index.candidates(pool, validation, probability).values[0]
     scores["random"] = torch.rand(POOL, generator=torch.Generator().manual_seed(1))
     scores["lowest loss"] = -job.loss(model, pool).detach()
     print("| Added | Wrong labels among them | Test accuracy |\n|---|---|---|")
@@ -48,6 +49,10 @@ def main():
         joined = tuple(torch.cat([own, new[chosen]]) for own, new in zip(held, pool, strict=True))
         found = accuracies(replace(job, data=joined))
         print(f"| a tenth, by {name} | {wrong[chosen].float().mean():.0%} | {found.mean():.1%} ± {found.std():.1%} |")
+
+
+def probability(model, batch):
+    return cross_entropy(model, batch).neg().exp()
 
 
 def label_minus_best_other(model, batch):

@@ -69,7 +69,8 @@ def test_a_trainers_folder_gives_its_checkpoints_and_the_last_is_the_model(class
 
 def test_candidates_and_validation_examples_may_be_texts(classifier):
     index = classifier[2]
-    found = index.candidates([{"text": text, "label": label} for text, label in LABELLED[:6]], LABELLED[20:])
+    table = pd.DataFrame(LABELLED, columns=["text", "label"])
+    found = index.candidates(table[:6], table[20:].to_dict("records"))
     assert relative_error(found.values, index.valuation(LABELLED[20:]).values[:, :6]) < 5e-3
 
 
@@ -138,8 +139,10 @@ def test_an_adapters_folder_needs_no_base(task, tmp_path):
     assert pkt.load_index(tmp_path / "index").similar([data[5]]).values.argmax() == 5
 
 
-def test_a_saved_model_alone_asks_for_its_base(classifier, tmp_path):
+def test_a_saved_model_alone_asks_for_its_base(classifier, writer, tmp_path):
     final = classifier[0] / "out" / "checkpoint-80"
+    with pytest.raises(pk.PathKernelError, match="another architecture"):
+        pkt.build_index(tmp_path / "alone", final, LABELLED[:8], base=writer[0] / "out")
     assert "give the base" in pkt.build_index(tmp_path / "alone", final, LABELLED[:8]).reason
     assert (
         "from the base"
@@ -174,6 +177,8 @@ def test_a_model_that_moved_or_changed_is_refused(classifier, tmp_path):
     pkt.build_index(tmp_path / "index", moved, LABELLED[:4])
     with pytest.raises(pk.PathKernelError, match="weights are not those"):
         pkt.load_index(tmp_path / "index", classifier[0] / "out" / "checkpoint-20")
+    with pytest.raises(pk.PathKernelError, match="tokenizer is not"):
+        pkt.load_index(tmp_path / "index", tokenizer=tiny.PLAIN)
     moved.rename(tmp_path / "elsewhere")
     with pytest.raises(pk.PathKernelError, match="no longer at"):
         pkt.load_index(tmp_path / "index")

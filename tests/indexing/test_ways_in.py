@@ -97,6 +97,7 @@ def test_a_short_run_and_its_beginning_each_have_an_index(job, tmp_path):
     record(tmp_path, job.data, 1)
     whole, part = (pk.load(tmp_path, perceptron(), classify, steps=steps).index() for steps in (None, 3))
     assert "too short" in whole.reason
+    assert whole.effects(rows(job.test, [0])).verify(k=20, random=1).correlation > 0.9
     assert (len(whole.ids), len(part.ids)) == (200, 96)
 
 
@@ -286,6 +287,16 @@ class Noisy(Dataset):
 
     def __getitem__(self, row):
         return self.data[0][row] + 0.05 * torch.randn(64), self.data[1][row]
+
+
+def test_a_model_that_rewrites_its_weights_when_called_is_known_again(tmp_path):
+    case = MODELS["language_model"]
+    model, data = nn.Sequential(nn.Embedding(7, 4, max_norm=0.5), nn.Linear(4, 7)), case.data(8)
+    built = pk.build_index(tmp_path, model, case.loss, data)
+    assert (
+        relative_error(pk.load_index(tmp_path, model, case.loss).effects(data).values, built.effects(data).values)
+        < 1e-3
+    )
 
 
 def test_augmented_data_is_known_again(job, tmp_path):

@@ -75,14 +75,14 @@ class Build:
         self._folder, self._path, self._loss, self._corpus = folder, path, loss, corpus
         self._keep_examples = keep_examples
 
-    def run(self, recipe: Recipe) -> IndexManifest:
-        """Builds what is not there yet, and leaves the model on its path."""
+    def run(self, recipe: Recipe, digest: str) -> IndexManifest:
+        """Builds what is not there yet, and leaves the model on its path. ``digest`` is that of the final model."""
         folder = self._folder
         if folder.is_foreign():
             raise PathKernelError(f"{folder.path} holds something other than an index. Choose a new or empty folder.")
         probe = self._probe()
         survey = identity.survey_data(self._corpus)
-        planned = self._plan(recipe, survey, probe)
+        planned = self._plan(recipe, digest, survey, probe)
         if folder.has_manifest() and folder.read_manifest().complete:
             self._manifest = folder.read_manifest()
             self._refuse_another(planned)
@@ -119,7 +119,7 @@ class Build:
             return None
         return ids, batch
 
-    def _plan(self, recipe: Recipe, survey: identity.DataSurvey, probe: Labelled | None) -> IndexManifest:
+    def _plan(self, recipe: Recipe, digest: str, survey: identity.DataSurvey, probe: Labelled | None) -> IndexManifest:
         examples, batches = len(self._corpus.ids), len(self._corpus.groups)
         rows = max(map(len, self._corpus.groups))
         per_shard = min(max(examples // _SHARDS, _SMALLEST_SHARD), _LARGEST_SHARD)
@@ -129,7 +129,7 @@ class Build:
         return IndexManifest(
             architecture=identity.architecture(self._path.flat),
             trained=list(self._path.trained),
-            model=identity.model_digest(self._path.flat),
+            model=digest,
             data=survey.digest,
             path=recipe.digest,
             probe=identity.probe_losses(self._path, self._loss, probe),

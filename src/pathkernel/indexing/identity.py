@@ -65,6 +65,9 @@ def probe_losses(path: ModelPath, loss: Evaluator, probe: Labelled | None) -> li
     if probe is None:
         return []
     ids, batch = probe
+    path.take({})
+    for chunk in loss.chunks(batch, len(ids)):
+        loss.raw(chunk)  # a model may rewrite the weights that it uses, as an embedding with max_norm does
     path.take({name: path.final[name] / 2 for name in path.trained})
     try:
         values = [loss.values(chunk).detach() for chunk in loss.chunks(batch, len(ids))]

@@ -1,15 +1,15 @@
 """The index that users hold."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pathkernel.audit.models import audit_models
 from pathkernel.core.batches import Batch, batch_size
@@ -37,6 +37,8 @@ from pathkernel.results.audit import Audit
 from pathkernel.results.subject import Display
 from pathkernel.results.verification import Experiment
 
+Retrained = Callable[[Mapping[Id, float]], nn.Module]
+"""The model that a recorded run gives with those examples reweighted."""
 _QUERIES_AT_ONCE = 1024  # each block of them reads the index once
 _KEPT = 51  # nearest and furthest examples of each row, where the whole matrix is too large
 
@@ -60,12 +62,14 @@ class Index:
         loss: Evaluator,
         corpus: Corpus,
         display: Display,
+        retrained: Retrained | None = None,
     ) -> None:
         self._folder, self._manifest, self._path, self._loss, self._corpus = folder, manifest, path, loss, corpus
         self._projector = Projector(path, Basis.restore(folder.read("basis", manifest), path.device))
         shards = [folder.read(f"vectors-{shard}", manifest) for shard in range(len(manifest.shards) - 1)]
         self._effects, self._sketches = Vectors(shards, EFFECTS), Vectors(shards, SKETCHES)
         self._output: Evaluator | None = None  # the latest, with what is known about it
+        self._retrained = retrained
         self.subject = Subject(corpus, display)
 
     @property
@@ -148,7 +152,9 @@ class Index:
         Args:
             examples: The M candidates with their labels: a batch, a Dataset or a loader. Ids are positions in it.
             validation: A batch, a Dataset or a loader.
-            output: The number to average. With the default, a positive value marks a candidate that helps.
+            output: The number to average. With the default, a positive value marks a candidate that lowers the loss.
+                A model that is too sure of itself gains that from wrong labels too. To raise accuracy, average the
+                label's probability instead.
 
         Returns:
             A result with ``values`` of shape ``(1, M)``.
@@ -251,7 +257,8 @@ class Index:
         for block, rows in zip(vectors.split(_QUERIES_AT_ONCE), values.split(_QUERIES_AT_ONCE), strict=True):
             for columns, products in self._effects.products(block):
                 rows[:, columns] = products
-        experiments = [Experiment(evaluate=question.evaluate)]
+        replay = self._retrained and partial(_replayed, self._retrained, question)
+        experiments = [Experiment(question.evaluate, replay)]
         return Effects(subject=question.subject(self.subject), values=values, experiments=experiments, **self._method())
 
     def _method(self) -> dict[str, Any]:
@@ -288,3 +295,7 @@ class Index:
         if self._has_examples:
             return estimates
         return f"{estimates} For exact values of the highest, pass data= to pk.load_index."
+
+
+def _replayed(retrained: Retrained, question: QueryStream, weights: Mapping[Id, float]) -> Tensor:
+    return question.evaluate(retrained(weights))

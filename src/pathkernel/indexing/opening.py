@@ -95,7 +95,8 @@ def build_index(
             recipe = _recipe(models, losses, corpus, checkpoints, base)
         else:
             recipe = recipe_of_run(recording, models, step_of(recording, models))
-        manifest = Build(folder, models, losses, corpus, keep_examples=keep_examples).run(recipe)
+        build = Build(folder, models, losses, corpus, keep_examples=keep_examples)
+        manifest = build.run(recipe, identity.model_digest(FlatModel(model)))
     if manifest.keeps_examples:
         corpus = StoredCorpus(folder, manifest)
     return Index(folder, manifest, models, losses, corpus, Display(render, classes))

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from pathkernel.core.errors import PathKernelError, ReplayError
+from pathkernel.core.ids import Id
 from pathkernel.indexing import identity
 from pathkernel.indexing.building import Build, Recipe, Route, follow
 from pathkernel.indexing.checkpoints import differences, evenly_before_the_end
@@ -23,6 +25,7 @@ from pathkernel.indexing.recorded_corpus import RecordedCorpus
 from pathkernel.indexing.stand_in import line_from
 from pathkernel.indexing.stored import StoredCorpus
 from pathkernel.replay.replica import Replica
+from pathkernel.replay.retraining import retrain
 from pathkernel.results.subject import Display
 from pathkernel.store.digests import digest_of
 from pathkernel.store.recording import Recording
@@ -51,8 +54,8 @@ def index_of_run(replica: Replica, display: Display, memory: int) -> Index:
             follow(folder, manifest, path)
         else:
             recipe = recipe_of_run(recording, path, recording.steps)
-            manifest = Build(folder, path, losses, corpus, keep_examples=False).run(recipe)
-    index = Index(folder, manifest, path, losses, corpus, display)
+            manifest = Build(folder, path, losses, corpus, keep_examples=False).run(recipe, digest)
+    index = Index(folder, manifest, path, losses, corpus, display, partial(_retrained, replica))
     if scratch is not None:
         weakref.finalize(index, shutil.rmtree, scratch, ignore_errors=True)
     return index
@@ -96,6 +99,12 @@ def _final_model(replica: Replica) -> nn.Module:
             replica.seek(replica.recording.steps)
         except ReplayError:
             replica.seek(max(replica.recording.checkpoints))
+        return replica.export()
+
+
+def _retrained(replica: Replica, weights: Mapping[Id, float]) -> nn.Module:
+    with replica.working():
+        retrain(replica, weights)
         return replica.export()
 
 

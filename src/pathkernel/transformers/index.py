@@ -1,6 +1,6 @@
 """An index that takes questions, and shows examples, as text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from pathkernel.results import Effects, Similarity
 from pathkernel.results.scores import Scores
 from pathkernel.transformers import losses as heads
 from pathkernel.transformers.chats import is_chat
-from pathkernel.transformers.index_data import ExampleReader, TextCorpus
+from pathkernel.transformers.index_data import ExampleReader, TextCorpus, as_examples, text_and_answer
 from pathkernel.transformers.index_tokens import TextEffects, TextSimilarity, hidden_parts, predicted_parts
 from pathkernel.transformers.queries import QueryEncoder, yields_tensors
 from pathkernel.transformers.text import Text
@@ -38,7 +38,7 @@ class TextIndex(Index):
     - a text, for a language model's log-likelihood of it, or a classifier's of the label that it predicts;
     - ``(prompt, answer)`` or ``(text, label)``, for the second part's log-probability;
     - a chat, as a list of messages, for the log-probability of its last answer;
-    - a row with ``input_ids`` and ``labels``.
+    - a row in any of the forms that ``build_index`` takes.
 
     The results of ``effects`` and ``similar`` have ``tokens(ids)``, and their reports shade the tokens.
 
@@ -59,6 +59,13 @@ class TextIndex(Index):
 
     def encode(self, queries: Any) -> Batch:
         """The batch that queries stand for: a dict of tensors with a row for each, padded on the right."""
+        queries = as_examples(queries)
+        if self._encoder.text is not None and self._encoder.text.classifies:
+            if _is_text_row(queries):
+                queries = [queries]
+            if hasattr(queries, "__getitem__") and not isinstance(queries, Mapping | str | tuple):
+                listed = (queries[position] for position in range(len(queries)))
+                queries = [text_and_answer(query) if _is_text_row(query) else query for query in listed]
         return self._encoder.encode(queries)
 
     def effects(self, queries: Any, output: Output | None = None) -> Effects:
@@ -88,7 +95,7 @@ class TextIndex(Index):
         if text is not None and not isinstance(examples, dict | DataLoader):
             reader = ExampleReader(text, self._encoder.tokenizer, "token_type_ids" in self._encoder.example)
             longest = longest_text(text.config, self._encoder.tokenizer)
-            examples = TextCorpus(examples, reader.truncating(longest), self._encoder.pad)
+            examples = TextCorpus(as_examples(examples), reader.truncating(longest), self._encoder.pad)
         return super().candidates(examples, *self._asked(validation, output, any_order=True))
 
     def answer(self, question: Any) -> Any:
@@ -169,6 +176,10 @@ def longest_text(config: Any, tokenizer: Any) -> int:
     """The most tokens that the model takes, as far as it or its tokenizer says."""
     limits = getattr(config, "max_position_embeddings", None), getattr(tokenizer, "model_max_length", None)
     return min([limit for limit in limits if limit and limit > 0] + [2**20])
+
+
+def _is_text_row(query: Any) -> bool:
+    return isinstance(query, Mapping) and "text" in query and "input_ids" not in query
 
 
 def _query(result: Scores, row: int) -> Batch:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from tokenizers import Tokenizer
 
@@ -76,6 +77,13 @@ class ExampleReader:
                 if mask in named:
                     row["labels"] = row["labels"].masked_fill(torch.as_tensor(named[mask]) == 0, IGNORED)
         return row
+
+
+def as_examples(data: Any) -> Any:
+    """A DataFrame's rows, or a Series's cells. Other data stays as it is."""
+    if isinstance(data, pd.DataFrame):
+        return data.to_dict("records")
+    return data.tolist() if isinstance(data, pd.Series) else data
 
 
 def text_and_answer(example: Any) -> tuple[Any, Any]:

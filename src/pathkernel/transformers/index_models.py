@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from pathkernel.core import randomness
 from pathkernel.core.errors import PathKernelError
+from pathkernel.core.memory import bytes_in
 from pathkernel.indexing.checkpoints import evenly_before_the_end
 from pathkernel.indexing.path import most_models
 from pathkernel.transformers.metadata import RUN
@@ -111,7 +112,10 @@ def base_state(location: str | Path, model: Any, dtype: str) -> dict[str, Tensor
     with _reading(str(location)):
         base, report = type(model).from_pretrained(location, config=model.config, output_loading_info=True, **options)
     new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    return {name: each for name, each in base.state_dict().items() if name not in new}
+    state = {name: each for name, each in base.state_dict().items() if name not in new}
+    if 2 * bytes_in(state.values()) < bytes_in(base.state_dict().values()):
+        raise PathKernelError(f"The base {location} is of another architecture. Name the model that was fine-tuned.")
+    return state
 
 
 def freeze_unchanged(model: nn.Module, earlier: Any) -> None:

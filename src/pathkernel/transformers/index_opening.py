@@ -19,13 +19,14 @@ from pathkernel.indexing.checkpoints import Checkpoint
 from pathkernel.indexing.files import IndexFolder
 from pathkernel.transformers import losses as heads
 from pathkernel.transformers.index import TextIndex, longest_text
-from pathkernel.transformers.index_data import ExampleReader, TextCorpus
+from pathkernel.transformers.index_data import ExampleReader, TextCorpus, as_examples
 from pathkernel.transformers.index_models import SavedModel, base_state, freeze_unchanged, read_tokenizer
 from pathkernel.transformers.queries import QueryEncoder
 from pathkernel.transformers.text import Text
 
 Location = str | os.PathLike[str]
 NOTE = "transformers"
+_SAMPLE = "The Café's  1,234 films:\nnot bad!"
 _USUAL_LENGTH = 1024  # tokens; the default of TRL's trainers
 
 
@@ -151,8 +152,11 @@ class TextModel:
 
     @property
     def vocabulary(self) -> str:
-        """A digest of the tokens and their numbers."""
-        return xxh3_64_hexdigest(json.dumps(sorted(self.tokenizer.get_vocab().items())).encode())
+        """A digest of the tokens with their numbers, and of what the tokenizer makes of a sample."""
+        backend = self.text("causal").tokenizer
+        samples = [backend.encode(*texts) for texts in ([_SAMPLE], [_SAMPLE, _SAMPLE])]
+        facts = sorted(backend.get_vocab().items()), [(each.ids, each.type_ids) for each in samples]
+        return xxh3_64_hexdigest(json.dumps(facts).encode())
 
     def text(self, task: str) -> Text:
         return Text.of(self.model, self.tokenizer.backend_tokenizer.to_str(), task)
@@ -179,6 +183,7 @@ class TextModel:
         max_length: int | None = None,
         memory: Size | None = None,
     ) -> TextIndex:
+        data = as_examples(data)
         is_listed = hasattr(data, "__getitem__") and not isinstance(data, dict) and len(data)
         text = self.text(self.task(data[0] if is_listed else None))
         limit = longest_text(self.config, self.tokenizer)
