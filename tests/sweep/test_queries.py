@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, TensorDataset, default_collate
 
 import pathkernel as pk
 from tests.loops import full_batch
@@ -113,3 +113,12 @@ def test_explaining_some_steps_is_explaining_a_recording_of_just_those(memory, t
     assert list(why.over_time().columns) == list(range(13, 19))
     with pytest.raises(pk.PathKernelError, match="No step lies between"):
         run.explain(job.queries, since=21)
+
+
+def test_queries_keep_their_numbers_under_a_collate_fn_that_sorts(tmp_path):
+    def sort(rows):
+        return default_collate(sorted(rows, key=lambda row: float(row[0][0])))
+
+    job = Job(epochs=1)
+    why = job.record(tmp_path).explain(DataLoader(TensorDataset(*job.data), 4, collate_fn=sort))
+    torch.testing.assert_close(why.prediction, -classify(job.trained, job.data).detach())

@@ -16,6 +16,7 @@ from torch.utils.data import (
     SequentialSampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
+    default_collate,
 )
 
 from pathkernel.core import randomness
@@ -25,6 +26,7 @@ from pathkernel.core.batches import (
     channels_last,
     concatenate,
     copy_batch,
+    fetch,
     form_of,
     is_image,
     leaves,
@@ -35,6 +37,7 @@ from pathkernel.core.errors import PathKernelError
 from pathkernel.core.losses import Output, check_not_broadcast, log_likelihood, losses_of
 from pathkernel.core.memory import DEFAULT_MEMORY, SHARED_CACHE, how_many
 from pathkernel.core.queries import SAMPLE, AskedModel, Chained, Pooled, Queries, agree
+from pathkernel.core.rows import collate_in_order
 
 _MOST_AT_ONCE = 256
 
@@ -45,7 +48,7 @@ def ask(asked: AskedModel, queries: Any, output: Output | None, memory: int = DE
     This draws from the global generators, so shield the caller's.
     """
     check_ordered(queries)
-    return _in_any_order(asked, queries, output, memory)
+    return _in_any_order(asked, in_dataset_order(queries), output, memory)
 
 
 def ask_mean(asked: AskedModel, queries: Any, output: Output | None, memory: int = DEFAULT_MEMORY) -> Pooled:
@@ -65,6 +68,15 @@ def check_ordered(queries: Any) -> None:
             "The loader of the queries shuffles, so no row of the result could be traced to its query. "
             "Pass one with shuffle=False."
         )
+
+
+def in_dataset_order(queries: Any) -> Any:
+    """Where a loader's collate_fn sorts a batch, its queries come singly, so that each keeps its number."""
+    if not isinstance(queries, DataLoader) or isinstance(queries.dataset, IterableDataset):
+        return queries
+    if queries.batch_sampler is None or queries.collate_fn is default_collate:
+        return queries
+    return _unsorted_batches(queries)
 
 
 def is_loader(queries: Any) -> bool:
@@ -108,6 +120,16 @@ def gains_from_channels_last(compute: Callable[[Batch], Tensor], sample: Batch, 
     except Exception:  # the plain layout is taken then
         return False
     return agree(expected, found)
+
+
+def _unsorted_batches(loader: DataLoader) -> Iterator[Batch]:
+    for positions in loader.batch_sampler or ():
+        batch, order = collate_in_order(loader.collate_fn, fetch(loader.dataset, positions))
+        if order == list(range(len(positions))):
+            yield batch
+            continue
+        for position in positions:
+            yield loader.collate_fn(fetch(loader.dataset, [position]))
 
 
 def _rises(sampler: Iterable[Any]) -> bool:

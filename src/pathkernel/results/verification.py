@@ -155,6 +155,8 @@ def verify(
         changes, variances = _by_replay(experiments, sets)
     else:
         changes, variances = _by_training(experiments[0].evaluate, train, seeds, ids, sets)
+    if train is not None and not changes.any():
+        raise PathKernelError("Dropping examples changed nothing. `train` must use only the ids that it is given.")
     records = []
     for removal, dropped, change in zip(removals, sets, changes, strict=True):
         for row in removal.rows:
