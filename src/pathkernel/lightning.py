@@ -236,7 +236,7 @@ def _callback_of(trainer: Any) -> Record | None:
 
 def _recording(module: Any) -> tuple[Record | None, Recorder | None]:
     """None outside training, and for the copies that a replay works on, which have no trainer."""
-    trainer = _trainer_of(module)
+    trainer: Any = _trainer_of(module)
     callback = _callback_of(trainer) if trainer is not None and trainer.training else None
     return callback, None if callback is None else callback.recorder(trainer)
 

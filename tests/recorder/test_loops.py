@@ -1,4 +1,5 @@
 import copy
+import gc
 import random
 from collections import namedtuple
 from dataclasses import dataclass
@@ -409,3 +410,23 @@ def test_a_registered_rule_is_checked_and_followed(tmp_path):
         followed(tmp_path, loop, optimizer=lambda p: Shrinking(p, 0.1))
     pk.register_optimizer(Shrinking, lambda settings, state, p, g: pk.Filter(rate=settings["lr"] / (1 + g.abs())))
     followed(tmp_path, loop, optimizer=lambda p: Shrinking(p, 0.1))
+
+
+@pytest.mark.parametrize("reduce", [lambda losses: losses, torch.mean])
+def test_a_step_leaves_no_tensor_behind(reduce, tmp_path):
+    def alive():
+        return sum(type(value) is torch.Tensor for value in gc.get_objects())
+
+    model, optimizer, data = fresh()
+    loader, counts = DataLoader(TensorDataset(*data), 2), []
+    gc.collect()
+    gc.disable()  # on a GPU, a cycle holds memory for too long
+    try:
+        with pk.record(tmp_path, model, optimizer, lambda *both: reduce(classify(*both))) as rec:
+            for _ in range(3):
+                for x, y in rec.batches(loader):
+                    step(rec, optimizer, (x + 1, y))
+                counts.append(alive())
+    finally:
+        gc.enable()
+    assert counts[2] <= counts[1]

@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,8 @@ class Column:
 @dataclass(frozen=True)
 class Match:
     order: list[int] | None  # the example in each row. None if rows were moved and it is unknown where
-    certain: bool  # false where nothing tells all rows apart, and they are taken to be in place
     evidence: int  # how many values of each example were found in the batch
+    is_certain: Callable[[], bool]  # false where nothing tells all rows apart, and they are taken to be in place
 
 
 def columns_of(batch: Batch, size: int) -> list[Column]:
@@ -61,28 +62,29 @@ def sources_of(samples: Sequence[Any]) -> list[Source]:
 
 def match_rows(sources: Sequence[Source], columns: Sequence[Column], size: int) -> Match:
     """Finds the examples' fields among a batch's columns. They may have been padded, cut or cast."""
-    kept: list[Places] = []
+    kept: list[Callable[[], Places]] = []  # worked out only if they are needed
     moved: list[Places] = []
     kept_width = moved_width = 0
     for source in sources:
-        found = [places for column in columns for places in _places(source, column.values)]
+        same = next((column for column in columns if _is_same(source, column.values)), None)
+        found = [] if same else [places for column in columns for places in _places(source, column.values)]
         in_place = [places for places in found if _allows_identity(places)]
-        width = max(map(len, source))
-        if in_place:
-            kept.append(in_place[0])
+        width = source.shape[1] if isinstance(source, np.ndarray) else max(map(len, source))
+        if same or in_place:
+            kept.append(partial(_own_places, same.values) if same else partial(list, in_place[0]))
             kept_width += width
         elif found:
             moved.append(found[0])
             moved_width += width
     identity = list(range(size))
     if not moved:
-        return Match(identity, _is_decisive(_intersect(kept, size), sources), kept_width)
-    places = _intersect(kept + moved, size)
+        return Match(identity, kept_width, lambda: _is_decisive(_intersect([each() for each in kept], size), sources))
+    places = _intersect([each() for each in kept] + moved, size)
     order = _assign(places)
     if order is None and kept_width >= moved_width:  # a small field was shuffled for a purpose of its own
-        return Match(identity, True, kept_width)
+        return Match(identity, kept_width, lambda: True)
     certain = order is not None and _is_decisive(places, sources)
-    return Match(order if certain else None, certain, kept_width + moved_width)
+    return Match(order if certain else None, kept_width + moved_width, lambda: certain)
 
 
 def collate_in_order(collate: Callable[[list[Any]], Batch], samples: Sequence[Any]) -> tuple[Batch, list[int] | None]:
@@ -93,7 +95,7 @@ def collate_in_order(collate: Callable[[list[Any]], Batch], samples: Sequence[An
     batch = collate(list(samples))
     columns = columns_of(batch, len(samples))
     match = match_rows(sources, columns, len(samples))
-    if not match.certain:
+    if not match.is_certain():
         match = match_collated_alone(collate, spares, sources, columns)
     return batch, match.order
 
@@ -148,17 +150,29 @@ def _as_array(leaf: Any) -> np.ndarray | None:
     return values if values.dtype.kind in "biuf" else None
 
 
+def _is_same(source: Source, column: np.ndarray) -> bool:
+    if not isinstance(source, np.ndarray) or source.shape != column.shape:
+        return False
+    return np.array_equal(source[0], column[0]) and np.array_equal(source, column)
+
+
+def _own_places(column: np.ndarray) -> Places:
+    rows = column[:, :: column.shape[1] // _COMPARED | 1]
+    return _find_at_start(rows, rows) or []
+
+
 def _places(source: Source, column: np.ndarray) -> Iterator[Places]:
     """The ways in which ``column`` holds all of ``source``: whole, at the start of its rows, or at their end."""
     kinds = source[0].dtype.kind, column.dtype.kind
     if (kinds[0] == "f" and kinds[1] != "f") or (kinds[0] == "b") != (kinds[1] == "b"):
         return
-    lengths, width = set(map(len, source)), column.shape[1]
+    width = column.shape[1]
+    lengths = {source.shape[1]} if isinstance(source, np.ndarray) else set(map(len, source))
     if lengths == {width}:
         stride = width // _COMPARED | 1
-        ways = [([values[::stride] for values in source], column[:, ::stride])]
+        ways = [(_each_part(source, slice(None, None, stride)), column[:, ::stride])]
     elif width > 1 and lengths != {1}:
-        ways = [(list(source), column), ([values[::-1] for values in source], column[:, ::-1])]
+        ways = [(source, column), (_each_part(source, slice(None, None, -1)), column[:, ::-1])]
     else:
         return
     for examples, rows in ways:
@@ -169,7 +183,11 @@ def _places(source: Source, column: np.ndarray) -> Iterator[Places]:
             yield places
 
 
-def _find_at_start(examples: list[np.ndarray], rows: np.ndarray) -> Places | None:
+def _each_part(source: Source, part: slice) -> Source:
+    return source[:, part] if isinstance(source, np.ndarray) else [values[part] for values in source]
+
+
+def _find_at_start(examples: Source, rows: np.ndarray) -> Places | None:
     first = examples[0][: rows.shape[1]].astype(rows.dtype)
     if not ((rows[:, : len(first)] == first) | (first != first)).all(1).any():  # most pairs end here
         return None

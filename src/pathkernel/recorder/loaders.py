@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ class Tag:
     random: dict[str, Any] | None  # what the fetch drew from
     order: Sequence[int] | None  # the position in `indices` of each row. None if it is unknown
     mixing: Mixing | None = None
+    is_collated: bool = False  # whether the dataset gave a whole batch
 
 
 def tagging_twin(loader: DataLoader, earlier: DataLoader | None) -> DataLoader:
@@ -38,7 +39,7 @@ def tagging_twin(loader: DataLoader, earlier: DataLoader | None) -> DataLoader:
     if earlier is not None and vars(earlier)["collate_fn"].collate is plain.collate_fn:
         collate = vars(earlier)["collate_fn"]  # with what it has learned
     twin = copy.copy(plain)
-    vars(twin).update(dataset=TaggedDataset(plain.dataset), collate_fn=collate)
+    vars(twin).update(dataset=TaggedDataset(plain.dataset, collate.draws), collate_fn=collate)
     torch_private.set_persistent_workers(twin, None if earlier is None else torch_private.persistent_workers(earlier))
     return twin
 
@@ -69,17 +70,36 @@ def _through_accelerate(loader: Any, twin: DataLoader) -> Iterator[tuple[Tag | N
         yield from batches
 
 
+@dataclass
+class _Draws:
+    """The random numbers that fetches draw. Reading the generators is slow, so it ends if they never draw any."""
+
+    tries_left: int = _PROBED_BATCHES
+
+    def capture(self) -> dict[str, Any] | None:
+        return randomness.capture() if self.tries_left else None
+
+    def since(self, before: dict[str, Any] | None) -> dict[str, Any] | None:
+        if before is None:
+            return None
+        drawn = randomness.drawn_from(before)
+        self.tries_left = _ALWAYS if drawn else self.tries_left - 1
+        return drawn
+
+
 class TaggedDataset:
     """A dataset that also hands over the indices it was asked for. It runs in the loader's workers."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, draws: _Draws) -> None:
         inner = dataset
         while isinstance(inner, Subset):
             inner = inner.dataset
-        vars(self).update(_dataset=dataset, _reads_together=hasattr(inner, "__getitems__"), _probes_left=1)
+        vars(self).update(
+            _dataset=dataset, _draws=draws, _reads_together=hasattr(inner, "__getitems__"), _probes_left=1
+        )
 
     def __getitems__(self, indices: Sequence[Any]) -> tuple[Tag, list[Any]]:
-        random = randomness.capture()
+        random = self._draws.capture()
         samples = fetch(self._dataset, indices)
         order: Sequence[int] | None = range(len(indices))
         if self._reads_together and isinstance(samples, list) and len(samples) == len(indices):
@@ -92,7 +112,7 @@ class TaggedDataset:
         if np.ndim(index) != 1:
             return None, batch
         order = self._order(index, lambda: columns_of(batch, len(index)), self._dataset.__getitem__)
-        return Tag(index, None, order), batch
+        return Tag(index, None, order, is_collated=True), batch
 
     def _order(
         self, indices: Any, columns: Callable[[], list[Column]], read: Callable[[Any], Any]
@@ -126,21 +146,22 @@ class _TaggedCollate:
     """Collates, and notes in the tag where the samples went."""
 
     collate: Any
+    draws: _Draws = field(default_factory=_Draws)
     probes_left: int = _PROBED_BATCHES  # collating each sample alone is slow, so it ends if rows are never moved
 
     def __call__(self, tagged: tuple[Tag | None, Any]) -> tuple[Tag | None, Batch]:
         tag, samples = tagged
-        if tag is None or tag.random is None:
+        if tag is None or tag.is_collated:
             return tag, self.collate(samples)
         if self.collate is default_collate or not isinstance(samples, list):
             batch = self.collate(samples)
-            return replace(tag, random=randomness.drawn_from(tag.random)), batch
+            return replace(tag, random=self.draws.since(tag.random)), batch
         # A dataset may give None for a damaged file, which the collate_fn then leaves out.
         present = [number for number, sample in enumerate(samples) if sample is not None]
         spares = spare_copies([samples[number] for number in present])
         sources = sources_of(spares)
         batch = self.collate(samples)
-        random = randomness.drawn_from(tag.random)
+        random = self.draws.since(tag.random)
         columns = columns_of(batch, len(spares))
         order = self._order(spares, sources, columns)
         if order is None or tag.order is None:
@@ -151,7 +172,7 @@ class _TaggedCollate:
     def _order(self, samples: list[Any], sources: list[Source], columns: list[Column]) -> list[int] | None:
         identity = list(range(len(samples)))
         match = match_rows(sources, columns, len(samples))
-        if match.order is None or (self.probes_left and not match.certain):
+        if match.order is None or (self.probes_left and not match.is_certain()):
             match = match_collated_alone(self.collate, samples, sources, columns)
             self.probes_left = max(0, self.probes_left - 1)
         if match.order != identity:

@@ -90,7 +90,8 @@ class LossCalls:
             losses = self._checked(returned, called.batch, ids)
             weigh = lambda weights: (unsqueezed(weights, len(ids or ())).clone(), None)  # noqa: E731
         values = per_example(losses.detach()).clone()
-        return Forward(ids or [], lambda: called.batch, losses=values, **called.fields, **_mixing(found)), weigh
+        batch = called.batch  # the event must not refer to the result, whose hook holds it
+        return Forward(ids or [], lambda: batch, losses=values, **called.fields, **_mixing(found)), weigh
 
     def _checked(self, losses: Any, batch: Batch, ids: list[Any] | None) -> Tensor:
         if isinstance(losses, Tensor) and losses.ndim == 2 and len(losses) > 1 and not self._checked_width:

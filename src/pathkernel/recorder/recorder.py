@@ -88,7 +88,7 @@ def record(
     """
     flat = FlatModel(unwrap(model))
     check_model(flat)
-    given = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+    given: list[Any] = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
     if optimizer is None:
         given = [torch.optim.SGD([parameter for parameter in flat.tensors if parameter.requires_grad], lr=0.0)]
     optimizers = list(map(unwrap_optimizer, given))

@@ -63,7 +63,7 @@ def _state_gap(one: State, other: State) -> float:
 
 
 def _optimizer_tensors(state: State) -> dict[str, Tensor]:
-    found = {}
+    found: dict[str, Tensor] = {}
     for number, states in enumerate(state.optimizers):
         for name, held in states.items():
             found |= {f"{number}/{name}/{key}": value for key, value in held.items() if isinstance(value, Tensor)}
