@@ -80,10 +80,11 @@ class Subject:
     def from_plain(plain: dict[str, Any], source: "Subject | None") -> "Subject":
         """``source`` has the examples and the display to use, if the user has given them."""
         stored = _StoredExamples(**plain["examples"])
+        subject = replace(Subject(**plain), examples=stored, display=Display(classes=plain["display"]))
         if source is None:
-            return Subject(**plain | {"examples": stored, "display": Display(classes=plain["display"])})
+            return subject
         stored.check_same(source.examples)
-        return Subject(**plain | {"examples": source.examples, "display": source.display})
+        return replace(subject, examples=source.examples, display=source.display)
 
 
 @dataclass(frozen=True)

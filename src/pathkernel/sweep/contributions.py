@@ -120,7 +120,7 @@ def explain(
         first_step=steps.start,
         by_period=found.pop("by_period", None),
         split_by_token=partial(token_scores, question),
-        **found,  # type: ignore[arg-type]
+        **found,
     )
     _warn_if_rough(result)
     return result
