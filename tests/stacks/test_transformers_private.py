@@ -16,7 +16,7 @@ def test_the_trainer_calls_the_methods_that_a_recording_wraps(tmp_path):
     data = tiny.classified(4)
     settings |= {"eval_steps": 1, "save_steps": 1}
     trainer = tiny.trainer(transformers.Trainer, tmp_path, tiny.bert, data, settings, eval_dataset=data)
-    names = [private.CLIP_GRADIENTS, private.SAVE_CHECKPOINT, private.LOAD_BEST_MODEL]
+    names = [private.SAVE_CHECKPOINT, private.LOAD_BEST_MODEL]
     for name in names:
         setattr(trainer, name, Mock(wraps=getattr(trainer, name)))
     trainer.train()

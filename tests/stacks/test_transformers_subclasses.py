@@ -135,7 +135,7 @@ class Translating(Loop):
     rows = tuple(tiny.CHATTING(text, text_target=answer) for text, answer in zip(TEXTS, ANSWERS, strict=True))
 
     def build(self, folder):
-        model = tiny.t5(dropout_rate=self.dropout())
+        model = tiny.t5(dropout_rate=self.dropout(), feed_forward_proj="gelu")  # ReLU would spoil finite differences
         arguments = self.arguments(folder, transformers.Seq2SeqTrainingArguments, predict_with_generate=True)
         collator = transformers.DataCollatorForSeq2Seq(tiny.PLAIN, model)
         data = [dict(row) for row in self.rows]

@@ -120,7 +120,7 @@ def _separated(inputs: Mapping[str, Any], lengths: Tensor, spans: Tensor) -> dic
             columns[key] = _split(value, spans, longest, IGNORED if "labels" in key else 0)
         else:
             shared[key] = value
-    batch = {key: columns.pop(key) for key in ("input_ids", "labels") if key in columns}
+    batch: dict[str, Any] = {key: columns.pop(key) for key in ("input_ids", "labels") if key in columns}
     batch["attention_mask"] = _within(lengths, longest).long()
     sizes = {"spans": spans.clone(), "ends": spans.cumsum(0), "width": shape[1], "tokens": shape.numel()}
     return batch | {PACKING: sizes | {"columns": columns, "shared": shared}}

@@ -114,7 +114,11 @@ class FusedObjective(Objective):
     """SFTTrainer's usual loss. The trainer still reduces it, and logs its metrics."""
 
     kind = "fused"
-    loss = staticmethod(trl.fused_loss)
+
+    def __init__(self) -> None:
+        self.loss = self._loss
+        self._live_model: nn.Module | None = None
+        self._outputs: list[Any] = []
 
     def compute(self, call: LossCall, recorded: Callable[[dict[str, Any]], Any]) -> Tensor:
         inputs = unfold(call.batch)
@@ -126,11 +130,19 @@ class FusedObjective(Objective):
                     f"This release of TRL calls the model with {sorted(set(given) ^ expected)} changed. Override "
                     "compute_loss with a call of super().compute_loss, which is recorded whatever it does."
                 )
-            with results_of([unwrap(call.model)]) as results:
-                losses = losses_of(recorded(call.batch))
-            return replace(results[0], log_probs=-losses)  # the trainer only sums them, so their layout is free
+            losses = losses_of(recorded(call.batch))
+            return replace(self._outputs.pop(), log_probs=-losses)  # the trainer only sums them, in any layout
 
+        self._live_model = call.model
         return own_method(call.trainer, "compute_loss")(recorded_model, inputs, num_items_in_batch=call.items)
+
+    def _loss(self, model: nn.Module, batch: dict[str, Any]) -> Any:
+        """Keeps the live model's outputs for the trainer's metrics. The recorder's checks call this on copies too."""
+        with results_of([unwrap(model)]) as results:
+            losses = trl.fused_loss(model, batch)
+        if model is self._live_model:
+            self._outputs = results
+        return losses
 
 
 @dataclass

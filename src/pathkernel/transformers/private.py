@@ -1,6 +1,7 @@
 """Every private name of Transformers, Accelerate, Datasets and TRL that the adapter uses.
 
-tests/stacks/test_transformers_private.py has a test for each, which fails if the library stops using the name.
+Each has a test that fails if the library stops using it: in tests/stacks/test_transformers_private.py or, for TRL's,
+in test_transformers_subclasses.py.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,6 @@ import torch
 from torch import nn
 
 # Methods of the Trainer that a recording wraps.
-CLIP_GRADIENTS = "_clip_grad_norm"
 SAVE_CHECKPOINT = "_save_checkpoint"
 LOAD_BEST_MODEL = "_load_best_model"
 

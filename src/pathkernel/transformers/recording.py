@@ -100,7 +100,6 @@ class _TrainerRecording:
             "training_step": self._training_step,
             "compute_loss": self._compute_loss,
             "init_hf_repo": self._before_upload,
-            private.CLIP_GRADIENTS: self._clip_gradients,
             private.SAVE_CHECKPOINT: self._save_checkpoint,
             private.LOAD_BEST_MODEL: self._load_best_model,
         }
@@ -175,10 +174,6 @@ class _TrainerRecording:
     def _before_upload(self, init_repo: Method, *args: Any, **options: Any) -> None:
         check_not_uploaded(self.folder, self._trainer.args)
         init_repo(*args, **options)
-
-    def _clip_gradients(self, _: Method, model: nn.Module) -> torch.Tensor:
-        self._trainer.accelerator.unscale_gradients()
-        return nn.utils.clip_grad_norm_(model.parameters(), self._trainer.args.max_grad_norm)
 
     def _save_checkpoint(self, save: Method, *args: Any, **options: Any) -> None:
         if self._recorder is not None:  # in every process, or a job that is killed could not resume from here
