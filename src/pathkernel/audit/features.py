@@ -77,7 +77,7 @@ def chosen_layers(passes: Passes, model: nn.Module) -> dict[str, list[nn.Module]
     with torch.no_grad(), tapping(layers | {model}, piece.size, seen):
         passes.evaluate(model, piece)
     usable = [layer for layer, vectors in seen.items() if vectors is not None]
-    dense = [layer for layer in usable if isinstance(layer, (nn.Linear, *CONVOLUTIONS))]
+    dense: list[nn.Module] = [layer for layer in usable if isinstance(layer, (nn.Linear, *CONVOLUTIONS))]
     if not dense:
         return {"middle": usable} if usable else {}
     if len(dense) == 1:

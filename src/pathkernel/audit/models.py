@@ -1,7 +1,7 @@
 """The audit of any trained model, with or without a recording."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Generator, Iterable
+from contextlib import closing, nullcontext
 from itertools import chain
 
 import numpy as np
@@ -45,29 +45,25 @@ def audit_models(
         memory: The budget, in bytes.
         visits: Recorded losses, if there are any.
     """
-    models = map(in_eval_mode, models)
-    with next(models) as model, randomness.undisturbed(next(model.parameters()).device):
-        passes = Passes(subject.examples, loss, model, memory)
-        with torch.inference_mode(False), torch.enable_grad():
-            labels = read_labels(passes, model)
+    with closing(in_eval_mode(models)) as remaining:
+        first = next(remaining)
+        passes = Passes(subject.examples, loss, first, memory)
+        labels = read_labels(passes, first)
         if labels.classes is None and labels.values is None:
-            if visits is None:
-                visits = evaluated_losses(passes, chain([nullcontext(model)], models))
+            visits = visits or evaluated_losses(passes, chain([first], remaining))
             found = judge_losses(visits.relative_sizes(len(labels.stated)))
             return found.as_audit(subject, BY_LOSSES, labels.stated)
-        features = LayerFeatures(passes, model, memory)
-        logits = [outputs_of(passes, model, labels, features)]
-    points = features.points or {"last": torch.from_numpy(logits[0])}
-    if not labels.active.all():
-        points = {name: vectors[labels.active] for name, vectors in points.items()}
-    if labels.values is not None:
-        return audit_values(subject, labels, points)
-    total, count = as_logits(logits.pop()), 1
-    for later in models:
-        with later as model, randomness.undisturbed(next(model.parameters()).device):
-            total += as_logits(outputs_of(passes, model, labels))
-            count += 1
-    return audit_classes(subject, labels, points, total / count)
+
+        features = LayerFeatures(passes, first, memory)
+        outputs = outputs_of(passes, first, labels, features)
+        points = features.points or {"last": torch.from_numpy(outputs)}
+        if not labels.active.all():
+            points = {name: vectors[labels.active] for name, vectors in points.items()}
+        if labels.values is not None:
+            return audit_values(subject, labels, points)
+
+        logits = [as_logits(outputs)] + [as_logits(outputs_of(passes, model, labels)) for model in remaining]
+    return audit_classes(subject, labels, points, np.mean(logits, axis=0))
 
 
 def audit_classes(subject: Subject, labels: Labels, points: dict[str, Tensor], logits: np.ndarray) -> Audit:
@@ -94,14 +90,17 @@ def widened(found: Verdict, subject: Subject, labels: Labels) -> Audit:
     return found.as_audit(subject, BY_FEATURES, labels.stated)
 
 
-@contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[nn.Module]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        yield model.eval()
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+def in_eval_mode(models: Iterable[nn.Module]) -> Generator[nn.Module, None, None]:
+    """Each model gets its modes back, and the caller its random numbers, before the next is taken."""
+    for model in models:
+        modes = {module: module.training for module in model.modules()}
+        device = next(model.parameters()).device
+        try:
+            with randomness.undisturbed(device), torch.inference_mode(False), torch.enable_grad():
+                yield model.eval()
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
 
 
 @torch.no_grad()
@@ -122,15 +121,14 @@ def outputs_of(passes: Passes, model: nn.Module, labels: Labels, features: Layer
     return found
 
 
-def evaluated_losses(passes: Passes, models: Iterable) -> Visits:
+def evaluated_losses(passes: Passes, models: Iterable[nn.Module]) -> Visits:
     columns, steps, losses = [], [], []
-    for step, entered in enumerate(models):
-        with entered as model:
-            for piece in passes:
-                found = passes.evaluate(model, piece).losses.detach()
-                columns.append(piece.columns.numpy())
-                steps.append(np.full(piece.size, step))
-                losses.append(per_example(found).cpu().double().reshape(piece.size).numpy())
+    for step, model in enumerate(models):
+        for piece in passes:
+            found = passes.evaluate(model, piece).losses.detach()
+            columns.append(piece.columns.numpy())
+            steps.append(np.full(piece.size, step))
+            losses.append(per_example(found).cpu().double().reshape(piece.size).numpy())
     # The order of the examples is no order in time, so neighbours in it must not set the typical loss.
     order = np.random.default_rng(0).permutation(sum(map(len, steps)))
     order = order[np.concatenate(steps)[order].argsort(kind="stable")]

@@ -52,13 +52,11 @@ class PassResult:
     outputs: tuple[Tensor | None, Tensor | None]
 
 
-@dataclass
 class _Asked:
     """A model with its loss, as `Queries` take them."""
 
-    model: nn.Module
-    loss: Loss
-    device: torch.device
+    def __init__(self, model: nn.Module, loss: Loss, device: torch.device) -> None:
+        self.model, self.loss, self.device = model, loss, device
 
     @property
     def trained(self) -> dict[str, Tensor]:

@@ -56,7 +56,7 @@ def read_labels(passes: Passes, model: nn.Module) -> Labels:
     count = len(passes.examples.ids)
     if pulls is None or not pulls.values.any():
         return Labels(presumed_label(fields, count), np.ones(count, bool))
-    active = pulls.values.any(1)
+    active = np.asarray(pulls.values.any(1))
     targets = [values for values in fields.values() if moves_pulls(values, pulls, active)]
     if pulls.values.shape[1] > 1 and are_class_scores(pulls.values[active]):
         classes = pulls.values.argmax(1)
@@ -162,7 +162,7 @@ def class_names(classes: np.ndarray, active: np.ndarray, fields: dict[tuple[int,
     for values in (presumed, *fields.values()):
         if None not in values and matches(values, classes, active):
             return values
-    return np.where(active, classes, None).tolist()
+    return [index if used else None for index, used in zip(classes.tolist(), active, strict=True)]
 
 
 def moves_pulls(values: list[Any], pulls: Pulls, active: np.ndarray) -> bool:

@@ -177,7 +177,7 @@ def find_leaks(data: Dataset, layout: Layout, tested: Dataset | None) -> list[Le
         trains = np.concatenate([trains, np.zeros(len(tested.table), bool)])
     if trains.all() or not trains.any():
         return None
-    leaks = {}
+    leaks: dict[int, Leak] = {}
     for group in flaws.groups_of(layout.copies):
         sources = [names[row] for row in group if trains[row]]
         leaks |= {row: Leak(names[row], sources) for row in group if sources and not trains[row]}

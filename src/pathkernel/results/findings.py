@@ -62,7 +62,7 @@ class LabelSummary:
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
         classes = [ClassSummary(**each) for each in plain["classes"]]
         interval = plain["interval"] and tuple(plain["interval"])
-        return cls(**plain | {"classes": classes, "interval": interval})
+        return dataclasses.replace(cls(**plain), classes=classes, interval=interval)
 
     def counted(self, expected: float, interval: tuple[int, int]) -> Self:
         return dataclasses.replace(self, expected=expected, interval=interval)

@@ -77,7 +77,7 @@ def outliers(table: pd.DataFrame, layout: Layout) -> dict[int, str]:
 
 def broken_images(table: pd.DataFrame, features: Features) -> dict[int, str]:
     """Images that are blank, or only noise."""
-    found = {}
+    found: dict[int, str] = {}
     levels = {encoder.column: encoder.levels for encoder in features.encoders if isinstance(encoder, Patches)}
     for column in (name for name, kind in features.kinds.items() if kind == "image"):
         sources = table[column].tolist()

@@ -71,6 +71,6 @@ def points_of(inputs: Inputs, features: Features) -> Tensor:
 
 def projected(matrix: np.ndarray | sparse.csr_matrix) -> np.ndarray:
     if matrix.shape[1] <= DIMENSIONS:
-        return matrix.toarray() if sparse.issparse(matrix) else matrix
+        return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
     directions = np.random.default_rng(0).standard_normal((matrix.shape[1], DIMENSIONS), np.float32)
     return matrix @ directions / math.sqrt(DIMENSIONS)

@@ -90,7 +90,7 @@ class Holding:
 
     def _repeated_ids(self, given_away: list[str]) -> list[str]:
         """Columns whose many values recur, and which are named like patient_id or settle the label."""
-        names = [name for name in self.table if NAMES_SOMETHING.search(name) or name in given_away]
+        names = [name for name in self.table.columns if NAMES_SOMETHING.search(name) or name in given_away]
         distinct = {name: hashable(self.table[name]).nunique() for name in names}
         return [name for name in names if FEWEST_GROUPS <= distinct[name] <= 0.8 * self.table[name].count()]
 
@@ -100,4 +100,4 @@ def is_sorted(labels: np.ndarray) -> bool:
     steps = np.diff(labels)
     if labels.dtype.kind == "f":
         return bool(np.all(steps >= 0) or np.all(steps <= 0))
-    return np.count_nonzero(steps) < 2 * len(np.unique(labels))
+    return bool(np.count_nonzero(steps) < 2 * len(np.unique(labels)))
