@@ -82,7 +82,7 @@ class Asker:
         self._options = options
         self._index = load_index(folder, options.model, device=options.device)
         self._text = self._index.text
-        unnamed = {"unit": "id", "rows": self._index.ids, "form": "texts"}
+        unnamed: dict[str, Any] = {"unit": "id", "rows": self._index.ids, "form": "texts"}
         self._file = IndexFolder(self._index.path).read_note(NOTE) or unnamed
         self._by = options.by or ("similar" if self._text.causal else "effects")
 
@@ -141,7 +141,7 @@ class Asker:
         view = self._index.subject.display.view(self._index.example(id_))
         words = " ".join(map(str, view.texts))
         for marker in self._text.markers:
-            words = words.replace(self._text.tokenizer.id_to_token(marker), "")
+            words = words.replace(self._text.tokenizer.id_to_token(marker) or "", "")
         place = {self._file["unit"]: self._file["rows"][id_]}
         return {**place, "direction": direction, "score": score, "text": words.strip(), "label": view.label}
 

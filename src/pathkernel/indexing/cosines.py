@@ -92,7 +92,7 @@ class Cosines:
     def _batches(self, columns: Sequence[int]) -> Iterator[tuple[list[int], Batch]]:
         """The examples in ``columns``, with those of one shape joined."""
         for start in range(0, len(columns), 4 * ROWS):
-            alike = defaultdict(dict)
+            alike: dict[tuple, dict[int, Batch]] = defaultdict(dict)
             for column in columns[start : start + 4 * ROWS]:
                 example = self._corpus.example(self._corpus.ids[column])
                 alike[tuple(form_of(example, 1))][column] = example

@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from pathkernel.core.asking import check_ordered
-from pathkernel.core.batches import Batch, batch_size, copy_batch, fetch, to_device
+from pathkernel.core.asking import check_ordered, in_dataset_order
+from pathkernel.core.batches import Batch, batch_size, copy_batch, to_device
 from pathkernel.core.data import Batches, Data, blocks
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.losses import log_likelihood
 from pathkernel.core.queries import Queries, check_finite
-from pathkernel.core.rows import collate_in_order
 from pathkernel.indexing.corpus import holds_batches, loader_of_examples
 from pathkernel.indexing.evaluator import Evaluator
 from pathkernel.indexing.identity import batch_digest
@@ -41,12 +39,8 @@ class QueryStream:
     def blocks(self) -> Iterator[Batch]:
         """The queries in order. Nothing is kept, so there may be any number."""
         check_ordered(self._queries)
-        queries = self._queries
-        if isinstance(queries, Iterator):
-            return self._blocks(queries)
-        if _may_reorder(queries):
-            return self._blocks(Batches(_InDatasetOrder(queries)))
-        return self._blocks(self._batches())
+        queries = in_dataset_order(self._queries)
+        return self._blocks(queries if isinstance(queries, Iterator) else self._batches())
 
     def keep(self, block: Batch, count: int) -> None:
         """Notes a block for the result's reports."""
@@ -113,25 +107,3 @@ class QueryStream:
                 yield batch
         if empty:
             raise PathKernelError("There is no query. Pass at least one, in the form that the loss takes.")
-
-
-def _may_reorder(queries: Data) -> bool:
-    if not isinstance(queries, DataLoader) or isinstance(queries.dataset, IterableDataset):
-        return False
-    return queries.batch_sampler is not None and queries.collate_fn is not default_collate
-
-
-class _InDatasetOrder:
-    """A loader's batches. Where its collate_fn sorts one, the queries come singly, so each keeps its number."""
-
-    def __init__(self, loader: DataLoader) -> None:
-        self._loader = loader
-
-    def __iter__(self) -> Iterator[Batch]:
-        dataset, collate = self._loader.dataset, self._loader.collate_fn
-        for positions in self._loader.batch_sampler or ():
-            batch, order = collate_in_order(collate, fetch(dataset, positions))
-            if order == list(range(len(positions))):
-                yield batch
-            else:
-                yield from (collate(fetch(dataset, [position])) for position in positions)

@@ -153,7 +153,7 @@ def _up_to_the_best(checkpoints: list[Path]) -> list[Path]:
 
 
 def _pretrained(location: str, head: str | None, dtype: str, download: bool, settings: Any = None) -> nn.Module:
-    options = {"trust_remote_code": False, "local_files_only": not download}
+    options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": not download}
     config = transformers.AutoConfig.from_pretrained(location, **options, **settings or {})
     names = config.architectures or [""]
     kind: Any = getattr(transformers, f"AutoModelFor{head}" if head else names[0], None)

@@ -154,7 +154,7 @@ class TextModel:
     def vocabulary(self) -> str:
         """A digest of the tokens with their numbers, and of what the tokenizer makes of a sample."""
         backend = self.text("causal").tokenizer
-        samples = [backend.encode(*texts) for texts in ([_SAMPLE], [_SAMPLE, _SAMPLE])]
+        samples = backend.encode(_SAMPLE), backend.encode(_SAMPLE, _SAMPLE)
         facts = sorted(backend.get_vocab().items()), [(each.ids, each.type_ids) for each in samples]
         return xxh3_64_hexdigest(json.dumps(facts).encode())
 
