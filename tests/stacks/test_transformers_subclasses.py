@@ -313,6 +313,7 @@ def test_what_ifs_are_those_of_the_same_training_written_out(tmp_path, name):
     assert float(first) == pytest.approx(float(expected.detach()), rel=0.05)
 
 
+@pytest.mark.filterwarnings("ignore:This seed's what-if cannot be forecast")  # of six examples, in bfloat16
 @pytest.mark.parametrize("loop", [*LOOPS.values(), WithClassifier], ids=[*LOOPS, "a loss with weights"])
 def test_usual_settings_train_as_unrecorded_and_answer_every_question(tmp_path, loop):
     """AdamW, clipping, accumulation, dropout and bfloat16. TRL adds activation checkpointing."""
