@@ -80,6 +80,8 @@ class LabelSummary:
         if self.expected is None or self.interval is None:
             return f"The audit cannot judge these labels, because {self.cannot_judge}. Nothing is flagged."
         if self.accuracy is None and self.r2 is None:
+            if not flagged:
+                return f"None of the {count(self.examples, 'example')} has a loss far above the others'."
             return (
                 f"Flagged for losses far above the others': {flagged:,} of {count(self.examples, 'example')}. "
                 "They may be wrong, or only rare or hard, which losses cannot tell apart."
