@@ -14,6 +14,7 @@ import xxhash
 from benchmarks.speed.machine import machine
 from benchmarks.speed.measure import Case, Timing, measure
 from benchmarks.speed.table import Beside, Row
+from pathkernel.store import memo as memo_file
 
 PLAIN = "plain training"
 
@@ -25,10 +26,11 @@ class Ask:
     feature: str
     queries: int = 0
     target: float | None = None
+    later: bool = False  # whether an earlier question has already measured how the run responds
 
     def __str__(self):
         count = {0: "", 1: ", 1 query"}.get(self.queries, f", {self.queries:,} queries")
-        return f"`{self.feature}`{count}"
+        return f"`{self.feature}`{count}{', asked before' * self.later}"
 
 
 def training(job, folder, clock):
@@ -44,6 +46,10 @@ def training(job, folder, clock):
 def asking(job, folder, ask, clock):
     """Opening the run is timed too, so that no turn gains from what an earlier one cached. Returns a note."""
     load, queries, output = job.opened(folder, ask.queries)
+    for memo in Path(folder).rglob(memo_file.FILE):
+        memo.unlink()
+    if ask.later:
+        load().effects(queries, output)
     with clock:
         run = load()
         if ask.feature == "retrain":

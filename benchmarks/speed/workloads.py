@@ -81,8 +81,9 @@ def staged(make, stages, options, *, record_target=None):
 
 
 def mlp(options):
-    asks = [explain(1), explain(64), effects(1), effects(64), similar(1), similar(64), RETRAIN, AUDIT]
-    peers = [TRACIN({explain(64): 2, similar(64): 2}), MAGIC({effects(1): None, effects(64): 10})]
+    later = effects(1, 5, later=True)
+    asks = [explain(1), explain(64), effects(1), later, effects(64), similar(1), similar(64), RETRAIN, AUDIT]
+    peers = [TRACIN({explain(64): 2, similar(64): 2}), MAGIC({effects(1): None, later: 1.5, effects(64): 15})]
     stages = [Stage(None, 20, asks, peers), Stage(20, 0, [explain(1000), effects(1000), similar(1000)])]
     return {
         f"mlp, {name}": partial(staged, partial(workloads.mlp, name), stages, record_target=1.5)
@@ -103,7 +104,7 @@ def cnn(options):
 def gpt(options):
     stages = [
         Stage(None, 4, [explain(1, 2.5), explain(64, 4), RETRAIN]),
-        Stage(12, 2, [effects(1), effects(8), similar(64)], [MAGIC({effects(1): None, effects(8): 2})]),
+        Stage(12, 2, [effects(1), effects(8), similar(64)], [MAGIC({effects(1): None, effects(8): 4})]),
         Stage(2, 0, [effects(64)]),
         Stage(1, 0, [explain(1000)]),
     ]
