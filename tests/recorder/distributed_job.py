@@ -53,8 +53,8 @@ def main(folder):
         train(folder / case, case, model, optimizer, range(3))
         train(folder / case, case, model, optimizer, range(3, EPOCHS), resume=True)
         sizes, start = [], ContributionSweep.__init__
-        ContributionSweep.__init__ = lambda self, queries, confined, **options: (
-            sizes.append(queries.count) or start(self, queries, confined, **options)  # noqa: B023
+        ContributionSweep.__init__ = lambda self, question, **options: (
+            sizes.append(question.queries.count) or start(self, question, **options)  # noqa: B023
         )
         run, queries = pk.load(folder / case, model, classify), tuple(part[:5] for part in data)
         results = {"contributions": run.explain(queries).contributions, "sizes": torch.tensor(sizes)}

@@ -160,6 +160,20 @@ def test_a_moving_average_is_followed(use_buffers, tmp_path):
     torch.testing.assert_close(replica.recording.checkpoint(20).average, dict(average.module.state_dict()))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_the_average_of_diffusers_is_explained(tmp_path):
+    model, optimizer, data = fresh(dtype=torch.float32)
+    average = pytest.importorskip("diffusers.training_utils").EMAModel(model.parameters())
+    with pk.record(tmp_path, model, optimizer, classify, ema=average) as rec:
+        for _ in range(20):
+            step(rec, optimizer, data, range(10))
+            average.step(model.parameters())
+    average.copy_to(model.parameters())
+    why = pk.load(tmp_path, model, classify).explain(data)
+    torch.testing.assert_close(why.prediction, -classify(model, data).detach())
+    assert_adds_up(why, 1e-5)
+
+
 def test_an_average_that_is_none_is_refused(tmp_path):
     model, optimizer, data = fresh()
     with pytest.raises(pk.PathKernelError, match="must be a copy of the model"):

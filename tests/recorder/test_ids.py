@@ -378,6 +378,14 @@ def test_a_square_time_first_batch_gives_each_example_its_own_slice(reduction, t
         assert y.tolist() == [Y[id_]]
 
 
+def test_a_state_with_as_many_layers_as_examples_is_sliced_by_example(tmp_path):
+    model, x, state = nn.GRU(4, 3, 2, batch_first=True), torch.randn(2, 5, 4), torch.randn(2, 2, 3)
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    with pk.record(tmp_path, model, optimizer, lambda model, batch: model(*batch)[0].square().mean()) as rec:
+        step(rec, optimizer, (x, state), range(2))
+    torch.testing.assert_close(Recording(tmp_path).example(1), (x[1:], state[:, 1:]))
+
+
 def test_square_time_first_losses_are_refused(tmp_path):
     with refused("time-first"):
         train_time_first(tmp_path, lambda model, batch: model(batch[0]).square().sum(-1))

@@ -114,6 +114,7 @@ CASES = {
         lambda m, b: (F.cross_entropy(m(b[0][:, 0]), b[1][:, 0]) - 5).abs() + 5,
         lambda m, b: (tokens(m, b)[:, 0] - 5).abs() + 5,
     ),
+    "squared_norm": (lambda m, b: (m(b[0]) - b[0]).norm(2).pow(2) / len(b[0]), squares),
     "paired": (paired, lambda m, b: -F.logsigmoid((m(b[0]) - m(-b[0]))[..., 0].sum(1))),
     "penalty": (lambda m, b: flat(m, b) + 0.1 * m.weight.square().sum() + m.bias.norm(), tokens),
 }
@@ -288,3 +289,10 @@ def test_a_reduction_inside_compiled_code_is_split_in_the_replay(tmp_path):
         found.append(pk.load(tmp_path / name, model, lambda model, batch: model(*batch)).explain(data))
     torch.testing.assert_close(found[0].contributions, found[1].contributions)
     torch.testing.assert_close(found[0].prediction, -classify(model.net, data).detach())
+
+
+def test_examples_that_a_mask_picks_from_a_larger_batch_are_refused(tmp_path):
+    model, optimizer, data = fresh()
+    rec = pk.record(tmp_path, model, optimizer, lambda m, batch: classify(m, batch)[batch[2]].mean())
+    with pytest.raises(pk.PathKernelError, match="mask picks the 4 examples"), rec:
+        rec.loss((*data, torch.arange(10) < 4), ids=range(4))

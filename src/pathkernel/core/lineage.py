@@ -21,6 +21,7 @@ REARRANGING = {
 """Operations that only move values. Their arguments are kept, to move the examples' numbers in the same way."""
 ALONG_AXES = {"amax", "amin", "logsumexp", "max", "mean", "min", "nanmean", "nansum", "prod", "std", "sum", "var"}
 DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"}
+_NORMS = {"norm", "linalg_vector_norm"}
 _SMALL = 64  # values in a tensor that may be a factor or a term of the loss
 
 
@@ -117,6 +118,8 @@ class Lineage(TorchFunctionMode):
         if node.has_rows and result.ndim == 0:
             node.has_rows = False
             self._note_reduction(node, call, inputs[0], result)
+        elif parents[0].name in _NORMS and parents[0].call is not None and _is_square(node.name, call):
+            node.parents, node.call, node.is_reduction = parents[0].parents, parents[0].call, True
         elif node.has_rows and (node.name in REARRANGING or node.name in ALONG_AXES):
             node.call = self._without_values(call)
         elif node.from_batch and not node.has_rows and node.name in DIVISIONS and len(call.args) > 1:
@@ -136,6 +139,9 @@ class Lineage(TorchFunctionMode):
         return self.node_of(tensor)
 
     def _note_reduction(self, node: Node, call: Operation, first: Tensor, result: Tensor) -> None:
+        if node.name in _NORMS and _order_of(call) in (2, "fro"):  # its square is a sum
+            node.call = Operation(_squares, (first,), {"reduction": "sum"})
+            return
         is_total = node.name in ("sum", "mean") or "reduction" in call.kwargs
         is_lone = first.numel() == 1 and node.name in ("squeeze", "view", "reshape", "__getitem__")
         if not (is_total or is_lone) or not result.is_floating_point():
@@ -157,6 +163,19 @@ class Lineage(TorchFunctionMode):
 
         args = (replaced(call.args[0]), *call.args[1:]) if call.args else ()
         return Operation(call.function, args, call.kwargs, call.output)
+
+
+def _order_of(norm: Operation) -> Any:
+    return norm.args[1] if len(norm.args) > 1 else norm.kwargs.get("p", norm.kwargs.get("ord", 2))
+
+
+def _is_square(name: str, operation: Operation) -> bool:
+    exponent = operation.args[1] if len(operation.args) > 1 else None
+    return name == "square" or (name in ("pow", "__pow__") and isinstance(exponent, int | float) and exponent == 2)
+
+
+def _squares(values: Tensor, reduction: str) -> Tensor:
+    return values.square()
 
 
 def _keep_if_small(node: Node, tensor: Tensor) -> None:

@@ -111,7 +111,7 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
 def stacked_norms(tensors: Sequence[Tensor]) -> Tensor:
     with torch.no_grad():
         dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
-        return torch.stack(torch_private.norms_of_each(dense))
+        return torch.stack(list(torch_private.norms_of_each(dense)))
 
 
 class FlatModel:
@@ -157,8 +157,9 @@ class FlatModel:
         """Looked up each time, because modules replace their buffers as well as write to them."""
         found = {}
         for name, (home, key) in self._buffer_homes.items():
-            if key in home and home[key] is not None:
-                found[name] = home[key]
+            buffer = home[key] if key in home else None  # noqa: SIM401  # TorchScript's table has no `get`
+            if buffer is not None:
+                found[name] = buffer
         return found
 
     def copy_buffers(self) -> dict[str, Tensor]:

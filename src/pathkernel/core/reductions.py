@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pathkernel.core.batches import Batch, batch_size
+from pathkernel.core.batches import Batch, batch_size, leaves
 from pathkernel.core.errors import RecordingError
 from pathkernel.core.layout import matrices, rows_of
 from pathkernel.core.lineage import Lineage, Node
@@ -123,9 +123,10 @@ class Traced:
     def penalty(self) -> Tensor:
         """Zero, with the gradient of the terms that depend on no example."""
         total = losses_of(self.result)
-        terms = [
-            (self._factors[node] * node.value).sum() for node in self.expression.penalties if node in self._factors
-        ]
+        terms = []
+        for node in self.expression.penalties:
+            if node in self._factors and node.value is not None:
+                terms.append((self._factors[node] * node.value).sum())
         penalty = sum(terms[1:], terms[0]).to(total.dtype) if terms else 0 * total
         return penalty - penalty.detach()
 
@@ -194,4 +195,7 @@ def _are_per_token(terms: list[Term]) -> bool:
 def _size_of(batch: Batch, time_first: bool) -> int:
     if time_first and matrices(batch):
         return max(matrices(batch), key=Tensor.numel).shape[1]
+    tensors = [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim]
+    if tensors and all(len(tensors[0]) in tensor.shape[: 1 + (tensor.ndim == 3)] for tensor in tensors):
+        return len(tensors[0])  # recurrent states may outnumber the other tensors
     return batch_size(batch) or 1

@@ -57,7 +57,7 @@ def sources_of(samples: Sequence[Any]) -> list[Source]:
     if len(set(map(len, fields))) != 1:
         return []
     whole = (field for field in zip(*fields, strict=True) if all(values is not None for values in field))
-    return [[values.reshape(-1) for values in field] for field in whole]  # type: ignore[union-attr]
+    return [[values.reshape(-1) for values in field] for field in whole]
 
 
 def match_rows(sources: Sequence[Source], columns: Sequence[Column], size: int) -> Match:

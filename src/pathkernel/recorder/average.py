@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,17 +16,20 @@ _TENSORS, _VALUES = 8, 1024  # sampled to measure a decay
 
 
 class MovingAverage:
-    def __init__(self, flat: FlatModel, ema: nn.Module) -> None:
-        self._flat, self._copy = flat, _copy_inside(ema, flat)
-        trainable = [name for name, parameter in flat.parameters.items() if parameter.requires_grad]
-        self.names = trainable
-        self._sampled = sorted(trainable, key=lambda name: -flat.parameters[name].numel())[:_TENSORS]
+    """``ema`` holds a copy of the model, or has a list ``shadow_params``, as diffusers' EMAModel does."""
+
+    def __init__(self, flat: FlatModel, ema: Any) -> None:
+        self._flat = flat
+        self._copy = _Shadow(ema, flat) if hasattr(ema, "shadow_params") else _copy_inside(ema, flat)
+        self._names = [name for name, parameter in flat.parameters.items() if parameter.requires_grad]
+        self._sampled = sorted(self._names, key=lambda name: -flat.parameters[name].numel())[:_TENSORS]
         self._weights = _sample(self._copy.parameters, self._sampled)
         self._buffers = self._sampled_buffers(self._copy)
 
     def values(self) -> dict[str, Tensor]:
         """The average's live tensors: the trainable parameters, and the buffers."""
-        return {name: self._copy.parameters[name].detach() for name in self.names} | self._copy.buffers()
+        parameters = self._copy.parameters
+        return {name: parameters[name].detach() for name in self._names} | self._copy.buffers()
 
     def is_in_the_model(self) -> bool:
         return torch.equal(self._weights, _sample(self._flat.parameters, self._sampled))
@@ -46,9 +50,25 @@ class MovingAverage:
         self._weights, self._buffers = new, new_buffers
         return Average(decay, decay if math.isnan(buffer_decay) else buffer_decay)
 
-    def _sampled_buffers(self, flat: FlatModel) -> Tensor:
+    def _sampled_buffers(self, flat: "FlatModel | _Shadow") -> Tensor:
         buffers = flat.buffers()
         return _sample(buffers, [name for name in buffers if buffers[name].is_floating_point()][:_TENSORS])
+
+
+class _Shadow:
+    """An average that is kept as a list of tensors, in the order of the model's parameters."""
+
+    def __init__(self, ema: Any, flat: FlatModel) -> None:
+        if [each.shape for each in ema.shadow_params] != [each.shape for each in flat.tensors]:
+            raise RecordingError("`ema` must average all of the model's parameters: EMAModel(model.parameters()).")
+        self._ema, self._names = ema, flat.names
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        return dict(zip(self._names, self._ema.shadow_params, strict=True))
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {}
 
 
 def _copy_inside(ema: nn.Module, flat: FlatModel) -> FlatModel:
@@ -61,7 +81,7 @@ def _copy_inside(ema: nn.Module, flat: FlatModel) -> FlatModel:
             return FlatModel(module)
     raise RecordingError(
         "`ema` must be a copy of the model, or a module that holds one, such as torch's AveragedModel or timm's "
-        "ModelEmaV3."
+        "ModelEmaV3, or diffusers' EMAModel."
     )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from pathkernel.core import randomness
 from pathkernel.core.batches import Batch, copy_batch
 from pathkernel.core.errors import RecordingError
-from pathkernel.core.layout import is_time_first, rows_of
+from pathkernel.core.layout import is_time_first, rows_of, state_shapes
 from pathkernel.core.losses import Loss, losses_of
 from pathkernel.core.models import FlatModel, copy_model
 from pathkernel.core.reductions import unreduced
@@ -53,7 +53,7 @@ def _losses_before_and_after(
         for time_first in candidates:
             try:
                 before = losses(batch, time_first)
-                after = losses(rows_of(batch, order, len(order), time_first), time_first)
+                after = losses(rows_of(batch, order, len(order), time_first, state_shapes(twin)), time_first)
                 if before.shape == after.shape:
                     found[time_first] = before, after
             except Exception:  # the real call comes next, and raises what is really wrong

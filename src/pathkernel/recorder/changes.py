@@ -115,7 +115,7 @@ class OptimizerState:
             )
 
     def _first_tensors(self) -> list[Tensor]:
-        held = next(iter(self._optimizer.state.values()), {})
+        held: Any = next(iter(self._optimizer.state.values()), {})
         return [value for value in held.values() if isinstance(value, Tensor)] if isinstance(held, dict) else []
 
 

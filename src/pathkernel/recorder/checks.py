@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pathkernel.core import torch_private
+from pathkernel.core.batches import Batch, batch_size, leaves
 from pathkernel.core.errors import RecordingError
 from pathkernel.core.models import FlatModel
 from pathkernel.optimizers import NEED_A_RULE, find_rule
@@ -87,3 +88,14 @@ def check_losses(losses: Any, ids: Sequence[Any] | None) -> None:
             f"The loss has shape {tuple(losses.shape)} for {size} examples' ids. Return (B,), (B, tokens), or always "
             "one number. If rows are split off or filtered out, pass the matching part of rec.ids as `ids=`."
         )
+
+
+def check_not_masked(batch: Batch, size: int) -> None:
+    """A reduced loss is split among a batch's rows, and here the examples are only some of them."""
+    for leaf in leaves(batch):
+        is_mask = isinstance(leaf, Tensor) and leaf.dtype == torch.bool and leaf.ndim == 1
+        if is_mask and len(leaf) != size and len(leaf) == batch_size(batch) and int(leaf.sum()) == size:
+            raise RecordingError(
+                f"The batch has {len(leaf)} rows, and a mask picks the {size} examples among them. Make the batch the "
+                "examples' numbers, nodes = mask.nonzero()[:, 0], and let the loss look them up: model(graph)[nodes]."
+            )

@@ -14,7 +14,7 @@ from pathkernel.core.losses import check_not_broadcast, losses_of, per_example, 
 from pathkernel.core.models import copy_model
 from pathkernel.core.reductions import Traced, is_one_number, trace
 from pathkernel.recorder.axes import probe_time_first
-from pathkernel.recorder.checks import check_losses
+from pathkernel.recorder.checks import check_losses, check_not_masked
 from pathkernel.recorder.ids import Found
 from pathkernel.recorder.session import Session
 from pathkernel.store.events import Event, Forward, Mixture
@@ -85,6 +85,7 @@ class LossCalls:
         if self._is_reduced is None and isinstance(returned, Tensor):
             self._is_reduced = self._session.manifest.reduced = is_one_number(returned)
         if ids is not None and self._is_reduced and is_one_number(returned):
+            check_not_masked(called.batch, len(ids))
             losses, weigh = self._split(called, returned, len(ids))
         else:
             losses = self._checked(returned, called.batch, ids)

@@ -42,7 +42,7 @@ def record(
     loss: Loss,
     *,
     regularizer: Regularizer | None = None,
-    ema: nn.Module | None = None,
+    ema: Any = None,
     resume: bool = False,
     disk: Size | None = None,
     data: Any = None,
@@ -62,7 +62,8 @@ def record(
             and the global random-number generators.
         regularizer: ``regularizer(model)`` is a term without examples, which the loop takes from
             ``rec.regularizer()``.
-        ema: A copy of the model that the loop keeps as a moving average of the weights, or a module that holds one.
+        ema: A copy of the model that the loop keeps as a moving average of the weights, a module that holds one, or
+            diffusers' ``EMAModel``.
         resume: Whether to go on with the folder's run, from the step that the model's weights match.
         disk: The budget for checkpoints, such as ``"20GB"``. By default 1 GB, or eight checkpoints if that is more.
         data: The training loader, to resume a run whose augmented views were not all stored.

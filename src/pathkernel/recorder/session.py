@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from pathkernel.core.errors import RecordingError
 from pathkernel.core.ids import Id
+from pathkernel.core.layout import state_shapes
 from pathkernel.core.losses import Loss, Regularizer
 from pathkernel.core.models import FlatModel, State, copy_model, is_compiled
 from pathkernel.core.processes import Processes
@@ -342,6 +343,7 @@ class Session:
             describe_model(self.flat),
             optimizers,
             rounding,
+            states=state_shapes(self.flat.model),
             average=self.setup.average is not None,
             forward_autocast=self.setup.forward_autocast,
         )

@@ -84,7 +84,7 @@ def _refusing_loaders() -> Iterator[None]:
         started.append(loader.dataset)
         return plain(loader)
 
-    DataLoader.__iter__ = noting  # type: ignore[method-assign, assignment]
+    DataLoader.__iter__ = noting  # type: ignore[method-assign]
     try:
         yield
     finally:

@@ -163,8 +163,10 @@ class WeightChanges:
                 continue
             name = self._flat.names[other]
             yield name, 1.0, "copy"
-            rate = math.nan if old is None else best_multiple([source.detach() - old], [new - old])
-            if 0 < rate < 1 and is_rounding(old.lerp(source.detach(), rate) - new, new, new - old):  # type: ignore[union-attr]
+            if old is None:
+                continue
+            rate = best_multiple([source.detach() - old], [new - old])
+            if 0 < rate < 1 and is_rounding(old.lerp(source.detach(), rate) - new, new, new - old):
                 for rounded in roundings(rate):
                     yield from ((name, rounded, formula) for formula in ("lerp", "products", "add"))
 

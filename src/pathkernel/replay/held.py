@@ -70,6 +70,7 @@ def _places(replica: Replica, held: FlatModel, weights: dict[str, Tensor], from_
         yield Place(step, False, distance(weights, parameters))
         if state.average:
             buffers = {name: value for name, value in held.buffers().items() if value.is_floating_point()}
+            buffers = {name: value for name, value in buffers.items() if name in state.average}
             buffer_gap = distance(buffers, state.average) / (distance(buffers) or 1)
             yield Place(step, True, distance(weights, parameters | state.average), buffer_gap)
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from pathkernel.core.batches import Batch, concatenate, form_of, leaves
+from pathkernel.core.layout import matrices
 from pathkernel.core.memory import bytes_in
 from pathkernel.core.spans import Examples
 from pathkernel.store.recording import Recording
@@ -67,7 +68,11 @@ class FirstViews:
     def _stretches(self) -> list[range]:
         """The numbers of neighbouring batches that can be joined."""
         forms = [form for form, _ in self._forms]
-        apart = self.recording.manifest.time_first
+        manifest = self.recording.manifest
+        has_states = any(
+            [len(leaf), leaf.shape[-1]] in manifest.states for leaf in matrices(self._batch(0)[0]) if leaf.ndim == 3
+        )
+        apart = manifest.time_first or has_states
         cuts = [0, *(i for i in range(1, len(forms)) if apart or forms[i] != forms[i - 1]), len(forms)]
         return list(map(range, cuts, cuts[1:]))
 

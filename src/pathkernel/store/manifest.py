@@ -60,6 +60,7 @@ class Manifest:
     # What the recorder found out about the loop.
     dataset_size: int | None = None  # where the ids are positions in one dataset
     time_first: bool = False  # whether the batches have their examples on the second axis
+    states: list[list[int]] = field(default_factory=list)  # the layers and width of recurrent states, which do too
     reduced: bool = False  # whether the loss returns one number
     penalised: bool = False  # whether that has terms without examples
     nonlinear: bool = False  # whether it is no weighted sum of its terms

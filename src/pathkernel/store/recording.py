@@ -136,7 +136,7 @@ class Recording(ExampleSource):
 
     def rows_of(self, batch: Batch, rows: slice | Sequence[int], size: int) -> Batch:
         """Some of the ``size`` examples of one of this run's batches."""
-        return rows_of(batch, rows, size, self.manifest.time_first)
+        return rows_of(batch, rows, size, self.manifest.time_first, self.manifest.states)
 
     def example(self, id_: Id) -> Batch:
         """The example's first recorded view, as a batch of one."""
