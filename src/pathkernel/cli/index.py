@@ -61,7 +61,7 @@ def index(model: str, data: Path, out: Path, options: IndexOptions, style: Style
         form = "chats" if is_chat(first) else "pairs"
     folder = IndexFolder(built.path)
     folder.write_note(NOTE, {"name": data.name, "unit": found.unit, "rows": found.rows, "form": form})
-    notes = [*found.notes, *(str(warning.message) for warning in caught)]
+    notes = [f"Read the model in {opened.location}.", *found.notes, *(str(warning.message) for warning in caught)]
     facts = {
         "out": str(out),
         "examples": len(found.rows),

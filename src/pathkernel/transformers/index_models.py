@@ -36,7 +36,7 @@ class SavedModel:
 
     @staticmethod
     def at(location: str | Path, device: torch.device, dtype: str | None = None) -> "SavedModel":
-        """In a Trainer's output folder, the final model is the one saved there, or else the last checkpoint."""
+        """In a Trainer's output folder, the final model is the one saved there, or else the best or last checkpoint."""
         dtype = dtype or ("float32" if device.type == "cpu" else "auto")  # a CPU is slow in half precision
         folder = Path(location).expanduser()
         if not folder.is_dir():

@@ -151,6 +151,11 @@ class TextModel:
         self.is_causal = _is_causal(self.model)
 
     @property
+    def location(self) -> str | None:
+        """Where the final model was read from. None for one that was given in memory."""
+        return None if self._saved is None else self._saved.location
+
+    @property
     def vocabulary(self) -> str:
         """A digest of the tokens with their numbers, and of what the tokenizer makes of a sample."""
         backend = self.text("causal").tokenizer
@@ -202,7 +207,7 @@ class TextModel:
         shown = {"render": text.render, "classes": text.classes, "keep_examples": True, "memory": memory}
         index = indexing.build_index(path, self.model, heads.loss, corpus, checkpoints=checkpoints, base=base, **shown)  # type: ignore[arg-type]
         note = {
-            "model": self._saved and self._saved.location,
+            "model": self.location,
             "tokenizer": self._tokenizer_location,
             "dtype": self._dtype,
             "vocabulary": self.vocabulary,
