@@ -159,6 +159,17 @@ def test_under_mixup_the_labels_are_the_datasets(tmp_path):
     assert f1_score(WRONG, audit.flagged) > 0.9
 
 
+def test_a_loss_that_sorts_its_rows_still_gives_each_example_its_own_label(tmp_path):
+    def sorting(model, batch):
+        order = batch[0][:, 7].argsort()
+        return cross_entropy(model, (batch[0][order], batch[1][order]))[order.argsort()]
+
+    inputs, _, labels = blobs(3)
+    audit = recorded(tmp_path, network(3), sorting, (inputs, labels), size=200, epochs=2).audit()
+    assert list(audit.label) == labels[:200].tolist()
+    assert f1_score(WRONG[:200], audit.flagged) > 0.8
+
+
 def test_ignored_examples_are_never_doubted(tmp_path):
     inputs, _, labels = blobs(3)
     labels[:50] = -100

@@ -25,7 +25,7 @@ from pathkernel.core.calling import logits_in
 from pathkernel.core.examples import ExampleSource
 from pathkernel.core.losses import Loss, log_likelihood, losses_of
 from pathkernel.core.memory import SHARED_CACHE, bytes_in, how_many, within_cache
-from pathkernel.core.queries import Queries
+from pathkernel.core.queries import Queries, agree
 
 PROBE = 0.5
 """A constant that is valid as a logit, a probability and a regression value."""
@@ -76,7 +76,9 @@ class Passes:
         self._kept: list[Piece] | None = None
         self._at_once: int | None = None
         self._channels_last = False
+        self._singly = False
         self._plan(model, memory)
+        self._singly = self._reorders_rows(model)
 
     def __iter__(self) -> Iterator[Piece]:
         if self._kept is not None:
@@ -118,7 +120,36 @@ class Passes:
             lambda images: queries.output(model, copy_batch(images)), sample.batch, list(asked.trained.values())
         )
 
+    @torch.no_grad()
+    def _reorders_rows(self, model: nn.Module) -> bool:
+        """Whether the outputs are in another order than the batch, as when the loss sorts sequences by length."""
+        piece = next(self._pieces())
+        rolled = [*range(1, piece.size), 0]
+        try:
+            before = self.evaluate(model, piece).outputs
+            outputs = [as_rows(each, piece.size) for each in before]
+            if all(each is None for each in outputs):
+                return False
+            after = self.evaluate(model, Piece(piece.columns, take(piece.batch, rolled, piece.size))).outputs
+        except (
+            RuntimeError,
+            ValueError,
+            IndexError,
+        ):  # a batch whose rows cannot be moved, or a loss that needs a graph
+            return False
+        for rows, moved in zip(outputs, (as_rows(each, piece.size) for each in after), strict=True):
+            if (
+                rows is not None
+                and moved is not None
+                and not agree(rows[rolled].nan_to_num(0, 0, 0), moved.nan_to_num(0, 0, 0))
+            ):
+                return True
+        return False
+
     def _pieces(self) -> Iterator[Piece]:
+        if self._singly:
+            yield from (Piece(self.examples.columns([id_]), example) for id_, example in self.examples.singly())
+            return
         pieces = (Piece(self.examples.columns(ids), batch) for ids, batch in self.examples.batches())
         if self._at_once is None:
             yield from pieces
