@@ -212,7 +212,7 @@ class Lookup(Gradient):
         if not isinstance(other, Lookup):
             return super().gram(other, metric)
         rows = self.indices.unique()
-        shared = rows[torch.isin(rows, other.indices)]
+        shared = rows[torch.isin(rows, other.indices.contiguous())]
         weighted = self.values * (metric[self.indices] if isinstance(metric, Tensor) else metric)
         ours = Lookup(self.indices, weighted, self.shape)._only(shared)
         return other._only(shared).dot(ours.dense())
@@ -232,7 +232,7 @@ class Lookup(Gradient):
 
     def _only(self, rows: Tensor) -> "Lookup":
         """The gradients for a table of just those sorted ``rows``, with a last row of zeros."""
-        values = self.values * torch.isin(self.indices, rows)[..., None]
+        values = self.values * torch.isin(self.indices.contiguous(), rows)[..., None]
         places = torch.searchsorted(rows, self.indices.contiguous())
         return Lookup(places, values, torch.Size((len(rows) + 1, self.shape[1])))
 

@@ -141,7 +141,10 @@ class Stability:
         replica.evaluate()
         batches = [ask(replica, forward.batch(), None, SHARED_CACHE) for forward in forwards]
         others = torch.tensor([id_ not in self._chosen for forward in forwards for id_ in forward.ids or ()])
-        return batches, others if others.any() else ~others
+        count = sum(batch.count for batch in batches)
+        if len(others) != count or not others.any():  # as in a graph, whose batch has rows that are no examples
+            others = torch.ones(count, dtype=torch.bool)
+        return batches, others
 
     def _largest_spike(self) -> float:
         """The exact derivative follows such a rate, although the step is bounded. Retraining cannot show that."""
