@@ -30,7 +30,8 @@ BY_RANK = 0.75
 ROUNDS = 3
 MOST_NOISE, MOST_CREDIBLE = 0.8, 0.68
 """On the grid, and in a result, as shares of the noise at which a label says nothing about the class."""
-MUCH_NOISE, LEAST_PEAK = 0.12, 0.8
+MUCH_NOISE, LEAST_PEAK = 0.12, 0.6
+"""Above that share of wrong labels, the surest examples must be that far on the way from chance to certainty."""
 STRONG = 0.82
 """An accuracy at which a wide range for the count is only the doubt of a small sample."""
 MOST_FITTED = 20_000
@@ -92,7 +93,7 @@ class NoiseFit:
         share, count = self.posterior.share, len(self.rates)
         if share > MOST_CREDIBLE * (1 - 1 / count):
             return False
-        if share > MUCH_NOISE and self.peak < LEAST_PEAK:
+        if share > MUCH_NOISE and self.peak - 1 / count < LEAST_PEAK * (1 - 1 / count):
             return False
         return accuracy >= STRONG or not verdict.is_ambiguous(self.posterior)
 
@@ -130,6 +131,8 @@ def judge(scores: np.ndarray, labels: np.ndarray, doubts: np.ndarray, trained: n
     fit = fit_noise(scores[kept][:, judged], own)
     posterior = fit.posterior
     if not fit.is_credible(summary.accuracy or 0):
+        if trained is not None:
+            doubts = reordered(doubts, trained, labels, np.ones((len(judged), len(judged))))
         return verdict.undecided(doubts, labels, summary, verdict.AMBIGUOUS)
 
     odds = posterior.log_odds() + 1e-3 * doubts[kept]  # which parts the ties at either end
