@@ -126,8 +126,8 @@ def test_wrong_labels_are_flagged_corrected_and_contradicted(tmp_path, name):
     audit = recorded(tmp_path, build(), loss, (inputs, stated(labels))).audit()
     assert list(audit.index) == list(range(SIZE))
     assert list(audit.label) == np.asarray(stated(labels)).tolist()
-    assert average_precision_score(WRONG, audit.score) > 0.97
-    assert f1_score(WRONG, audit.flagged) > 0.9
+    assert average_precision_score(WRONG.numpy(), audit.score) > 0.97
+    assert f1_score(WRONG.numpy(), audit.flagged) > 0.9
     assert audit.score[audit.flagged].min() > audit.score[~audit.flagged].max()
     found = audit[audit.flagged & WRONG.numpy()]
     assert list(found.suggested) == np.asarray(stated(true))[found.index].tolist()
@@ -140,7 +140,7 @@ def test_soft_labels_are_read_from_the_loss(tmp_path):
     soft = 0.55 * F.one_hot(labels) + 0.45 * torch.rand(SIZE, 3).softmax(1)
     audit = recorded(tmp_path, network(3), cross_entropy, (inputs, soft)).audit()
     assert list(audit.label) == labels.tolist()
-    assert average_precision_score(WRONG, audit.score) > 0.97
+    assert average_precision_score(WRONG.numpy(), audit.score) > 0.97
 
 
 def test_under_mixup_the_labels_are_the_datasets(tmp_path):
@@ -156,7 +156,7 @@ def test_under_mixup_the_labels_are_the_datasets(tmp_path):
                 optimizer.step()
     audit = pk.load(tmp_path, model, cross_entropy).audit()
     assert list(audit.label) == labels.tolist()
-    assert f1_score(WRONG, audit.flagged) > 0.9
+    assert f1_score(WRONG.numpy(), audit.flagged) > 0.9
 
 
 def test_a_loss_that_sorts_its_rows_still_gives_each_example_its_own_label(tmp_path):
@@ -167,7 +167,7 @@ def test_a_loss_that_sorts_its_rows_still_gives_each_example_its_own_label(tmp_p
     inputs, _, labels = blobs(3)
     audit = recorded(tmp_path, network(3), sorting, (inputs, labels), size=200, epochs=2).audit()
     assert list(audit.label) == labels[:200].tolist()
-    assert f1_score(WRONG[:200], audit.flagged) > 0.8
+    assert f1_score(WRONG[:200].numpy(), audit.flagged) > 0.8
 
 
 def test_ignored_examples_are_never_doubted(tmp_path):
@@ -176,7 +176,7 @@ def test_ignored_examples_are_never_doubted(tmp_path):
     audit = recorded(tmp_path, network(3), cross_entropy, (inputs, labels)).audit()
     assert (audit.score[:50] == audit.score.min()).all()
     assert not audit.flagged[:50].any()
-    assert f1_score(WRONG[50:], audit.flagged[50:]) > 0.9
+    assert f1_score(WRONG[50:].numpy(), audit.flagged[50:]) > 0.9
 
 
 @pytest.mark.parametrize(("share", "epochs"), [(0, 10), (0.1, 10), (0.1, 80), (0.3, 10)])
@@ -267,7 +267,7 @@ def test_the_final_model_alone_is_enough(tmp_path, values):
     loss = OTHER_LOSSES["singular at constant outputs"][1] if values else cross_entropy
     run = recorded(tmp_path, network(4), loss, (inputs, labels), epochs=20)
     model = run.model().train()
-    assert f1_score(WRONG, audit_models(run.subject, loss, [model], memory=10**9).flagged) > 0.85
+    assert f1_score(WRONG.numpy(), audit_models(run.subject, loss, [model], memory=10**9).flagged) > 0.85
     assert model.training
 
 
@@ -297,7 +297,7 @@ def line(noise):
 def test_wrong_values_are_flagged_and_corrected(tmp_path, loss):
     inputs, true, values = line(3)
     audit = recorded(tmp_path, network(1), loss, (inputs, values), epochs=20).audit()
-    assert f1_score(WRONG, audit.flagged) > 0.9
+    assert f1_score(WRONG.numpy(), audit.flagged) > 0.9
     assert (audit.suggested - true.numpy())[WRONG.numpy()].abs().mean() < 0.5  # the labels are off by 3
     for row in audit[audit.flagged].itertuples():
         assert len(row.evidence) == 3
@@ -327,8 +327,8 @@ def test_wrong_values_are_found_under_any_other_loss(tmp_path, name):
     outputs, loss = OTHER_LOSSES[name]
     inputs, true, values = line(4)
     audit = recorded(tmp_path, network(outputs), loss, (inputs, values), epochs=20).audit()
-    assert average_precision_score(WRONG, audit.score) > 0.95
-    assert f1_score(WRONG, audit.flagged) > 0.8
+    assert average_precision_score(WRONG.numpy(), audit.score) > 0.95
+    assert f1_score(WRONG.numpy(), audit.flagged) > 0.8
     if name == "singular at constant outputs":
         assert audit.suggested.isna().all()
         assert "only rare or hard" in repr(audit)
