@@ -8,7 +8,8 @@ from tempfile import TemporaryDirectory
 import torch
 
 import pathkernel as pk
-from benchmarks.workloads import cross_entropy, fashion, mlp
+from benchmarks.workloads import fashion, mlp
+from pathkernel.core.losses import log_likelihood
 
 HELD, VALIDATION, POOL = 1000, 1000, 20_000
 WRONG = 0.4
@@ -23,8 +24,8 @@ def with_wrong_labels(images, labels):
 
 
 def accuracies(job):
-    with torch.no_grad():
-        return torch.stack([(job.output(job.train(seed), job.test) > 0).float().mean() for seed in range(1, SEEDS + 1)])
+    models = [job.train(seed) for seed in range(1, SEEDS + 1)]
+    return torch.stack([(model(job.test[0]).argmax(1) == job.test[1]).float().mean() for model in models])
 
 
 def main():
@@ -33,12 +34,13 @@ def main():
     data, test = fashion(examples=HELD + VALIDATION + POOL)
     held, validation, pool = zip(*(part.split([HELD, VALIDATION, POOL]) for part in data), strict=True)
     pool, wrong = with_wrong_labels(*pool)
-    job = replace(mlp("adamw"), data=held, test=test, output=label_minus_best_other)
+    job = replace(mlp("adamw"), data=held, test=test)
     model = job.train()
     with TemporaryDirectory() as folder:
         index = pk.build_index(Path(folder), model, job.loss, held)
         scores = {"`candidates`": index.candidates(pool, validation).values[0]}
-        scores["`candidates`, for the label's probability"] = index.candidates(pool, validation, probability).values[0]
+        by_loss = index.candidates(pool, validation, log_likelihood(job.loss))
+        scores["`candidates`, with the log-likelihood as `output`"] = by_loss.values[0]
     scores["random"] = torch.rand(POOL, generator=torch.Generator().manual_seed(1))
     scores["lowest loss"] = -job.loss(model, pool).detach()
     print("| Added | Wrong labels among them | Test accuracy |\n|---|---|---|")
@@ -49,15 +51,6 @@ def main():
         joined = tuple(torch.cat([own, new[chosen]]) for own, new in zip(held, pool, strict=True))
         found = accuracies(replace(job, data=joined))
         print(f"| a tenth, by {name} | {wrong[chosen].float().mean():.0%} | {found.mean():.1%} ± {found.std():.1%} |")
-
-
-def probability(model, batch):
-    return cross_entropy(model, batch).neg().exp()
-
-
-def label_minus_best_other(model, batch):
-    logits, labels = model(batch[0]), batch[1][:, None]
-    return logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).amax(1)
 
 
 if __name__ == "__main__":

@@ -70,7 +70,8 @@ def test_valuation_is_the_mean_of_the_effects(job, index):
 
 def test_a_candidate_that_copies_a_training_example_has_its_value(job, index):
     found = index.candidates(DataLoader(TensorDataset(*rows(job.data, slice(70))), 16, shuffle=True), job.test)
-    assert relative_error(found.values, index.valuation(job.test).values[:, :70]) < 2e-3
+    expected = index.valuation(job.test, lambda model, batch: (-classify(model, batch)).exp())
+    assert relative_error(found.values, expected.values[:, :70]) < 2e-3
     with pytest.raises(pk.PathKernelError, match="train with the best"):
         found.verify()
 
@@ -80,6 +81,17 @@ def test_candidates_with_wrong_labels_score_lower(job, index):
     wrong = torch.arange(300) < 100
     values = index.candidates((x, torch.where(wrong, (y + 1 + torch.arange(300) % 9) % 10, y)), job.test).values[0]
     assert wrong[values.topk(50, largest=False).indices].float().mean() > 0.7
+
+
+def test_a_model_that_is_too_sure_is_offered_fewer_wrong_labels_than_by_chance(tmp_path):
+    (x, y), test = digits(700)
+    model = train(perceptron(16), (x[:60], y[:60]), epochs=40, rate=0.05)
+    wrong = torch.arange(640) < 256
+    pool = x[60:], torch.where(wrong, (y[60:] + 1 + torch.arange(640) % 9) % 10, y[60:])
+    index = pk.build_index(tmp_path, model, classify, (x[:60], y[:60]))
+    found = [index.candidates(pool, test, output) for output in (None, lambda model, batch: -classify(model, batch))]
+    by_default, by_loss = (wrong[each.values[0].topk(64).indices].float().mean() for each in found)
+    assert by_default < wrong.float().mean() < by_loss
 
 
 def test_the_audit_finds_wrong_labels_from_final_weights(tmp_path):

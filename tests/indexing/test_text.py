@@ -71,7 +71,8 @@ def test_candidates_and_validation_examples_may_be_texts(classifier):
     index = classifier[2]
     table = pd.DataFrame(LABELLED, columns=["text", "label"])
     found = index.candidates(table[:6], table[20:].to_dict("records"))
-    assert relative_error(found.values, index.valuation(LABELLED[20:]).values[:, :6]) < 5e-3
+    expected = index.valuation(LABELLED[20:], lambda model, batch: (-pkt.loss(model, batch)[0]).exp())
+    assert relative_error(found.values, expected.values[:, :6]) < 5e-3
 
 
 def test_a_classifiers_deciding_word_is_shaded_most(classifier, tmp_path):

@@ -1,6 +1,6 @@
 """Evaluates a loss or an output on a batch, in chunks that suit the memory and the function."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,14 +11,19 @@ from pathkernel.core import randomness
 from pathkernel.core.asking import can_split, gains_from_channels_last
 from pathkernel.core.batches import Batch, batch_size, channels_last, copy_batch, leaves, take, to_device
 from pathkernel.core.errors import PathKernelError
+from pathkernel.core.ids import Id
 from pathkernel.core.losses import losses_of, unsqueezed
 from pathkernel.core.memory import SHARED_CACHE, bytes_in, how_many, saved_bytes, within_cache
 from pathkernel.core.queries import SAMPLE, Queries
+from pathkernel.core.torch_private import operation
+from pathkernel.gradients.graph import nodes_behind
 from pathkernel.indexing.corpus import reseed
 from pathkernel.indexing.path import ModelPath
 
 DRAWS = 8
 """For a function that samples, the draws that one example's gradient is averaged over at each model."""
+_CROSS_ENTROPIES = ("log_softmax", "binary_cross_entropy", "binary_cross_entropy_with_logits")
+_UNLIKELIEST = 10  # a loss that is larger for all examples is a sum over many labels
 
 
 @dataclass(frozen=True)
@@ -108,6 +113,13 @@ class Evaluator:
         """The number of examples in a batch that cannot be cut along its first axis. None for one that can."""
         chunk = next(self.chunks(batch))
         return None if chunk.count else len(self.raw(chunk))
+
+    def classifies(self, ids: Sequence[Id], batch: Batch) -> bool:
+        """Whether, on these examples, the function is the cross-entropy of one label for each."""
+        losses = self.raw(next(self.chunks(batch, len(ids))))
+        if losses.numel() != len(losses) or not 0 <= losses.min() < _UNLIKELIEST:
+            return False
+        return any(operation(node) in _CROSS_ENTROPIES for node in nodes_behind([losses]))
 
     def values(self, chunk: Chunk, seed: int = 0, model: nn.Module | None = None, mask: Tensor | None = None) -> Tensor:
         """Each example's value, summed over its tokens, with the graph. By default the model is the path's."""

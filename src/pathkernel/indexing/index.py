@@ -16,7 +16,7 @@ from pathkernel.core.batches import Batch, batch_size
 from pathkernel.core.data import Data
 from pathkernel.core.errors import PathKernelError
 from pathkernel.core.ids import Id, as_ids
-from pathkernel.core.losses import Output
+from pathkernel.core.losses import Loss, Output, log_likelihood
 from pathkernel.core.memory import allocate, how_many
 from pathkernel.core.progress import progress
 from pathkernel.indexing import ranking
@@ -152,17 +152,19 @@ class Index:
         Args:
             examples: The M candidates with their labels: a batch, a Dataset or a loader. Ids are positions in it.
             validation: A batch, a Dataset or a loader.
-            output: The number to average. With the default, a positive value marks a candidate that lowers the loss.
-                A model that is too sure of itself gains that from wrong labels too. To raise accuracy, average the
-                label's probability instead.
+            output: The number to average. By default a classifier's probability of the right label, and otherwise minus
+                the loss. So a positive value marks a candidate that helps.
 
         Returns:
             A result with ``values`` of shape ``(1, M)``.
         """
         with self._path.working():
+            corpus = as_corpus(examples, self._loss.count_if_whole)
+            if output is None and self._loss.classifies(*corpus.read(0)):
+                # A model that is too sure of itself lowers its loss by learning wrong labels, but not its errors.
+                output = partial(_probability, self._path.loss)
             question = self._question(validation, output)
             direction = -(self._inverse @ question.mean_vector()[0].cpu())
-            corpus = as_corpus(examples, self._loss.count_if_whole)
             values = direction.new_zeros(1, len(corpus.ids))
             with progress("Scoring candidates", len(corpus.groups)) as advance:
                 for ids, batch in corpus.batches():
@@ -295,6 +297,10 @@ class Index:
         if self._has_examples:
             return estimates
         return f"{estimates} For exact values of the highest, pass data= to pk.load_index."
+
+
+def _probability(loss: Loss, model: nn.Module, batch: Batch) -> Tensor:
+    return log_likelihood(loss)(model, batch).exp()
 
 
 def _replayed(retrained: Retrained, question: QueryStream, weights: Mapping[Id, float]) -> Tensor:
