@@ -186,7 +186,7 @@ def test_flags_follow_the_amount_of_noise_even_once_it_is_memorised(tmp_path, sh
     labels = torch.where(wrong, (true + torch.randint(1, 10, (1000,))) % 10, true)
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     audit = recorded(tmp_path, model, cross_entropy, (pixels.float() / 8 - 1, labels), size=1000, epochs=epochs).audit()
-    assert f1_score(wrong, audit.flagged) > 0.85 if share else audit.flagged.mean() <= 0.01
+    assert f1_score(wrong.numpy(), audit.flagged) > 0.85 if share else audit.flagged.mean() <= 0.01
 
 
 def test_few_of_a_weak_models_own_errors_are_flagged(tmp_path):

@@ -86,7 +86,7 @@ def test_the_names_of_images_that_are_not_there_are_not_learned(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "white", "dtype"),
-    [("a.pgm", 65535, "u2"), ("a.png", 4095, "u2"), ("a.tif", 65535, "i4"), ("a.tif", 1, "f4"), ("a.tif", 9e5, "f4")],
+    [("a.pgm", 65535, "i4"), ("a.png", 4095, "u2"), ("a.tif", 65535, "i4"), ("a.tif", 1, "f4"), ("a.tif", 9e5, "f4")],
 )
 def test_images_of_high_bit_depth_keep_their_shades(tmp_path, name, white, dtype):
     ramp = np.tile(np.linspace(0, 1, 64), (64, 1))
