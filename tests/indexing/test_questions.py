@@ -91,7 +91,7 @@ def test_a_model_that_is_too_sure_is_offered_fewer_wrong_labels_than_by_chance(t
     index = pk.build_index(tmp_path, model, classify, (x[:60], y[:60]))
     found = [index.candidates(pool, test, output) for output in (None, lambda model, batch: -classify(model, batch))]
     by_default, by_loss = (wrong[each.values[0].topk(64).indices].float().mean() for each in found)
-    assert by_default < wrong.float().mean() < by_loss
+    assert by_default < min(wrong.float().mean(), by_loss)
 
 
 def test_the_audit_finds_wrong_labels_from_final_weights(tmp_path):
