@@ -1,7 +1,7 @@
 """Small subspaces that a query's gradient cannot leave, however the weights move.
 
 Sums of such gradients are kept as coordinates, which are far fewer than the parameter's elements. See
-docs/method.md, "Confined gradients".
+docs/method.md, "Gradients that stay in a subspace".
 """
 
 from abc import ABC, abstractmethod
