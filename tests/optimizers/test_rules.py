@@ -71,9 +71,9 @@ def test_muons_contributions_are_its_shares_and_only_its_rounding_is_unattribute
 
 @needs_muon
 def test_muons_effects_are_the_derivative_of_its_iteration(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        torch.Tensor, "bfloat16", lambda tensor: tensor.clone()
-    )  # its rounding would swamp finite differences
+    # Rounding to bfloat16 would swamp finite differences. Releases of torch ask for it in two ways.
+    monkeypatch.setattr(torch.Tensor, "bfloat16", lambda tensor: tensor.clone())
+    monkeypatch.setattr(torch, "bfloat16", torch.float64)
     assert_matches_finite_differences(Job("matrices", lambda p: optim.Muon(p, lr=0.01), epochs=2), tmp_path)
 
 

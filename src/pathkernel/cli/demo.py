@@ -74,7 +74,9 @@ def demo(out: Path, seed: int) -> Result:
     accuracy = (model(images[TRAINING_IMAGES:]).argmax(1) == labels[TRAINING_IMAGES:]).float().mean().item()
     flagged, wrong = torch.tensor(audit["flagged"].tolist()), given != labels[:TRAINING_IMAGES]
     found, residual = int((flagged & wrong).sum()), float(why.relative_residual.max())
-    totals = why.totals().map("{:.4g}".format)
+    totals = why.totals()
+    totals["other"] = totals[["regularization", "unattributed", "residual"]].sum(axis=1)  # to fit 80 columns
+    totals = totals[["initial", "for", "against", "other", "prediction"]].map("{:.4g}".format)
     totals.insert(0, "digit", labels[-QUERIES:].tolist())
     facts = {"accuracy": accuracy, "largest_relative_residual": residual, "planted": PLANTED, "found": found}
     return Result(
@@ -84,6 +86,7 @@ def demo(out: Path, seed: int) -> Result:
             f"It reads {accuracy:.1%} of the other digits right.",
             f"How the log-likelihood of {QUERIES} of those changed after the first epoch, in parts:",
             table(list(totals.columns), totals.to_numpy().tolist()),
+            "Other is weight decay, and the momentum that the first epoch left.",
             f"The parts add up: what is left over is at most {residual:.0e} of their summed sizes.",
             f"The audit flags {int(flagged.sum())} labels, and {found} of the {PLANTED} planted ones are among them.",
             f"Open {out / 'report.html'} for the examples behind each prediction,",
